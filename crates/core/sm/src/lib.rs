@@ -1,0 +1,4 @@
+//! A subnet management agent and a small subnet manager.
+
+#![cfg_attr(not(test), no_std)]
+#![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]

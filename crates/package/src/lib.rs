@@ -1,0 +1,1 @@
+//! Driver packages: INF files, catalogs and signatures.

@@ -1,0 +1,1 @@
+//! A simulated Windows kernel that runs signed driver packages.

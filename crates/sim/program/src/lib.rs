@@ -1,0 +1,1 @@
+//! Runs the ribs driver packages on simulated machines and a simulated fabric.

@@ -1,0 +1,4 @@
+//! Safe wrappers for the Windows Driver Model.
+
+#![cfg_attr(not(test), no_std)]
+#![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]

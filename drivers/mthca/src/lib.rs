@@ -1,0 +1,4 @@
+//! ribs InfiniHost III HCA driver.
+
+#![cfg_attr(not(test), no_std)]
+#![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]

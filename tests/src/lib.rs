@@ -1,0 +1,1 @@
+//! Tests that run the signed packages in the simulator.

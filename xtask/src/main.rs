@@ -1,0 +1,3 @@
+//! Builds, signs, tests and demonstrates ribs.
+
+fn main() {}
