@@ -1,4 +1,70 @@
 //! The upper and lower edges of the ribs InfiniBand bus driver.
+//!
+//! | Edge | Table | Queried by | Safe wrapper |
+//! |---|---|---|---|
+//! | [`upper`] | [`upper::AlInterface`] | a client, from its own device stack | [`upper::Interface`] |
+//! | [`lower`] | [`lower::ClInterface`] | an HCA driver, from the top of its stack | [`lower::Registration`] |
+//!
+//! Both edges carry the HCA driver's [`verbs`], which clients call directly.
+//!
+//! # The ABI
+//!
+//! A table grows only at its end, with a new version; every other `#[repr(C)]` type is frozen.
+//! Integers are in host order, GIDs and MADs in network order. Pointer arguments are valid for the
+//! call only, and are not null unless that is stated.
+//!
+//! Functions have the Windows C calling convention. They are declared `extern "efiapi"`, which is
+//! that convention on x64 and ARM64 whatever the target, so that programs on other systems can call
+//! a mapped driver too.
 
 #![cfg_attr(not(test), no_std)]
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+#![warn(missing_docs)]
+#![expect(unsafe_code, reason = "this crate is the boundary between drivers")]
+
+extern crate alloc;
+
+/// Declares a C enumeration in which unknown values are ordinary values.
+macro_rules! open_enum {
+    ($(#[$meta:meta])* $name:ident($repr:ty) { $($(#[$doc:meta])* $variant:ident = $value:expr,)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Default, PartialEq, Eq)]
+        #[repr(transparent)]
+        pub struct $name(pub $repr);
+
+        impl $name {
+            $($(#[$doc])* pub const $variant: Self = Self($value);)+
+        }
+
+        impl core::fmt::Debug for $name {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                match *self {
+                    $(Self::$variant => f.write_str(stringify!($variant)),)+
+                    Self(value) => write!(f, "{}({value})", stringify!($name)),
+                }
+            }
+        }
+    };
+}
+
+mod event;
+mod interface;
+mod irql;
+mod layout;
+pub mod lower;
+mod status;
+pub mod upper;
+pub mod verbs;
+
+pub use event::{Event, EventKind};
+pub use interface::{Edge, Guid, Handle, InterfaceHeader};
+pub use irql::Passive;
+pub use lower::{GUID_IB_CI_INTERFACE, GUID_IB_CL_INTERFACE};
+pub use status::{Result, Status};
+pub use upper::GUID_IB_AL_INTERFACE;
+
+/// A global identifier, in network order.
+pub type Gid = [u8; 16];
+
+/// A management datagram, in network order.
+pub type Mad = [u8; 256];

@@ -1,0 +1,39 @@
+open_enum! {
+    /// What an [`Event`] reports. Ignore kinds that you do not know.
+    EventKind(u32) {
+        /// The HCA was reset, powered down or removed, and its DMA has stopped. Objects made before
+        /// this fail with [`Status::LOST`](crate::Status::LOST) or do nothing, for good, and must
+        /// still be destroyed. DMA buffers and mappings remain usable.
+        LOST = 1,
+        /// The HCA works again, and objects can be made anew.
+        RESTORED = 2,
+        /// The port became Active.
+        PORT_ACTIVE = 3,
+        /// The port is no longer Active.
+        PORT_DOWN = 4,
+        /// The port's LID or LMC changed.
+        LID_CHANGE = 5,
+        /// The port's subnet prefix or GUID table changed.
+        GID_CHANGE = 6,
+        /// The port's P_Key table changed.
+        PKEY_CHANGE = 7,
+        /// The port has another subnet manager.
+        SM_CHANGE = 8,
+        /// The subnet manager has forgotten the port's multicast memberships.
+        CLIENT_REREGISTER = 9,
+        /// A CQ overran or could not be written.
+        CQ_ERROR = 10,
+        /// A QP went to the Error state without a completion that says why.
+        QP_ERROR = 11,
+    }
+}
+
+/// Something that happened to an HCA, one of its ports, or a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Event {
+    /// What happened.
+    pub kind: EventKind,
+    /// The port's, CQ's or QP's number, as the kind implies; otherwise zero.
+    pub subject: u32,
+}

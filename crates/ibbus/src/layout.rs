@@ -1,0 +1,20 @@
+//! The sizes that other drivers are built against. A change here breaks them, unless it is a table
+//! growing with its version.
+
+use crate::{Event, lower::*, upper::*, verbs::*};
+
+macro_rules! assert_sizes {
+    ($($type:ty = $size:literal),+ $(,)?) => {
+        $(const _: () = assert!(size_of::<$type>() == $size, stringify!($type));)+
+    };
+}
+
+assert_sizes! {
+    AlInterface = 144, ClientCallbacks = 48, ClInterface = 56, HcaRegistration = 32, Verbs = 200,
+    Event = 8,
+    Group = 60, GroupRequest = 40, MadRequest = 72, Path = 56, PathRequest = 28, Patience = 8,
+    PkeyEntry = 4, PortAttributes = 32,
+    AddressHandle = 64, AddressVector = 52, Callback = 16, Completion = 40, CqInfo = 8,
+    Datagram = 48, DmaAddresses = 16, HcaAttributes = 56, Keys = 8, Posted = 8, QpChange = 8,
+    QpInfo = 20, QpRequest = 20, Receive = 24, Segment = 16,
+}
