@@ -1,0 +1,188 @@
+//! The system packages that each command needs, and their installation.
+
+use std::{
+    env,
+    io::{self, IsTerminal},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::{
+    host::{Run, step},
+    kit,
+};
+
+/// What a package is needed for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Build,
+    Test,
+}
+
+impl Purpose {
+    pub const ALL: &[Self] = &[Self::Build, Self::Test];
+}
+
+/// Something that a command needs, and the package that holds it under each package manager. An
+/// empty package name means that the system does not need it.
+struct Need {
+    name: &'static str,
+    purpose: Purpose,
+    probe: Probe,
+    apt: &'static str,
+    dnf: &'static str,
+    winget: &'static str,
+}
+
+/// How to tell that a need is met.
+enum Probe {
+    /// A program of the need's name is on the path.
+    Program,
+    /// The function finds it.
+    Found(fn() -> Option<PathBuf>),
+}
+
+#[rustfmt::skip]
+const NEEDS: &[Need] = {
+    use {Probe::*, Purpose::*};
+    &[
+        Need { name: "clang", purpose: Build, probe: Program, apt: "clang", dnf: "clang", winget: "" },
+        Need { name: "libclang", purpose: Build, probe: Found(kit::libclang), apt: "libclang-dev", dnf: "clang-devel", winget: "LLVM.LLVM" },
+        Need { name: "mingw-w64 headers", purpose: Build, probe: Found(kit::mingw_headers), apt: "mingw-w64-x86-64-dev", dnf: "mingw64-headers", winget: "" },
+        Need { name: "Windows Driver Kit", purpose: Build, probe: Found(kit::real_wdk), apt: "", dnf: "", winget: "Microsoft.WindowsSDK.10.0.26100 Microsoft.WindowsWDK.10.0.26100" },
+        Need { name: "osslsigncode", purpose: Test, probe: Program, apt: "osslsigncode", dnf: "osslsigncode", winget: "" },
+        Need { name: "tshark", purpose: Test, probe: Program, apt: "tshark", dnf: "wireshark-cli", winget: "" },
+        Need { name: "valgrind", purpose: Test, probe: Program, apt: "valgrind", dnf: "valgrind", winget: "" },
+    ]
+};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Manager {
+    Apt,
+    Dnf,
+    Winget,
+}
+
+impl Manager {
+    /// This system's, or apt where there is none that we know, for the sake of its package names.
+    fn detect() -> Self {
+        if cfg!(windows) {
+            Self::Winget
+        } else if on_path("dnf") && !on_path("apt-get") {
+            Self::Dnf
+        } else {
+            Self::Apt
+        }
+    }
+
+    fn package(self, need: &Need) -> &'static str {
+        match self {
+            Self::Apt => need.apt,
+            Self::Dnf => need.dnf,
+            Self::Winget => need.winget,
+        }
+    }
+
+    /// The command that installs `needs`, word by word.
+    fn install(self, needs: &[&Need]) -> Vec<&'static str> {
+        let command = match self {
+            Self::Apt => "apt-get install -y --no-install-recommends",
+            Self::Dnf => "dnf install -y",
+            Self::Winget => "winget install --exact",
+        };
+        let packages = needs.iter().flat_map(|need| self.package(need).split(' '));
+        command.split(' ').chain(packages).collect()
+    }
+
+    fn missing(self, purposes: &[Purpose]) -> Vec<&'static Need> {
+        let met = |need: &Need| match need.probe {
+            Probe::Program => on_path(need.name),
+            Probe::Found(find) => find().is_some(),
+        };
+        let wanted =
+            |need: &Need| purposes.contains(&need.purpose) && !self.package(need).is_empty();
+        NEEDS.iter().filter(|need| wanted(need) && !met(need)).collect()
+    }
+
+    /// Says what is missing and how to install it.
+    fn advice(self, missing: &[&Need]) -> String {
+        let sudo = if self == Self::Winget || is_root() { "" } else { "sudo " };
+        let command = self.install(missing).join(" ");
+        format!("missing {}. To install:\n    {sudo}{command}", names(missing))
+    }
+}
+
+fn names(needs: &[&Need]) -> String {
+    needs.iter().map(|need| need.name).collect::<Vec<_>>().join(", ")
+}
+
+pub fn on_path(program: &str) -> bool {
+    let file = Path::new(program).with_extension(env::consts::EXE_EXTENSION);
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(&file).is_file())
+}
+
+fn is_root() -> bool {
+    Command::new("id").arg("-u").text().is_ok_and(|id| id == "0")
+}
+
+/// Fails, with the command to run, if anything is missing.
+pub fn check() -> Result<()> {
+    let manager = Manager::detect();
+    let missing = manager.missing(Purpose::ALL);
+    ensure!(missing.is_empty(), manager.advice(&missing));
+    println!("Nothing is missing.");
+    Ok(())
+}
+
+/// Installs what `purposes` need: directly as root, and otherwise after asking.
+pub fn install(purposes: &[Purpose]) -> Result<()> {
+    let manager = Manager::detect();
+    let missing = manager.missing(purposes);
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let (advice, install) = (manager.advice(&missing), manager.install(&missing));
+    ensure!(
+        on_path(install[0]),
+        "{advice}\nThis system has no {}; use its own packages.",
+        install[0]
+    );
+
+    let mut prefix = Vec::new();
+    if !is_root() {
+        ask(&advice)?;
+        prefix.extend((manager != Manager::Winget).then_some("sudo"));
+    }
+    if manager == Manager::Apt {
+        prefix.extend(["env", "DEBIAN_FRONTEND=noninteractive"]);
+    }
+    // Standard output is kept for the results of the command that we install for.
+    let command = |words: &[&str]| {
+        let words = [&prefix, words].concat();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).stdout(Stdio::from(io::stderr()));
+        command
+    };
+    step("Installing", names(&missing));
+    if manager == Manager::Apt && command(&["apt-get", "update"]).run().is_err() {
+        step("Continuing", "with the package lists at hand");
+    }
+    command(&install).run().context(advice)?;
+
+    let missing = manager.missing(purposes);
+    ensure!(missing.is_empty(), "installed, but still cannot find {}", names(&missing));
+    Ok(())
+}
+
+fn ask(advice: &str) -> Result<()> {
+    if !io::stdin().is_terminal() {
+        bail!("{advice}\nThere is no terminal to ask on, so run that yourself and try again.");
+    }
+    eprint!("This system is {advice}\nRun that now? [y/N] ");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was installed");
+    Ok(())
+}
