@@ -1,0 +1,11 @@
+//! Locks that own their data, and events.
+
+#![expect(unsafe_code, reason = "the kernel's synchronisation objects")]
+
+mod event;
+mod mutex;
+mod spin_lock;
+
+pub use event::Event;
+pub use mutex::{Mutex, MutexGuard};
+pub use spin_lock::SpinLock;

@@ -1,0 +1,66 @@
+use core::{
+    cell::UnsafeCell,
+    ops::{Deref, DerefMut},
+};
+
+use wdk_sys::ntddk::{KeEnterCriticalRegion, KeLeaveCriticalRegion};
+
+use crate::{Event, Passive, Result};
+
+/// A lock around a `T` whose holder stays at `PASSIVE_LEVEL` and may block. It is not recursive.
+///
+/// A `KMUTEX` would let its holder borrow the data twice, and a fast mutex raises the IRQL.
+pub struct Mutex<T> {
+    free: Event,
+    data: UnsafeCell<T>,
+}
+
+// SAFETY: the event gives one thread at a time access to the data.
+unsafe impl<T: Send> Sync for Mutex<T> {}
+
+impl<T> Mutex<T> {
+    /// A free lock.
+    pub fn new(data: T) -> Result<Self> {
+        let free = Event::synchronization()?;
+        free.set();
+        Ok(Self { free, data: UnsafeCell::new(data) })
+    }
+
+    /// Waits for the lock.
+    pub fn lock<'a>(&'a self, passive: &'a Passive) -> MutexGuard<'a, T> {
+        // SAFETY: the guard leaves the region, in which the holder cannot be suspended.
+        unsafe { KeEnterCriticalRegion() };
+        self.free.wait(passive);
+        MutexGuard { mutex: self, _thread: passive }
+    }
+}
+
+/// Holds a [`Mutex`], on the thread that took it.
+pub struct MutexGuard<'a, T> {
+    mutex: &'a Mutex<T>,
+    _thread: &'a Passive,
+}
+
+impl<T> Deref for MutexGuard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &*self.mutex.data.get() }
+    }
+}
+
+impl<T> DerefMut for MutexGuard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &mut *self.mutex.data.get() }
+    }
+}
+
+impl<T> Drop for MutexGuard<'_, T> {
+    fn drop(&mut self) {
+        self.mutex.free.set();
+        // SAFETY: `lock` entered the region on this thread.
+        unsafe { KeLeaveCriticalRegion() };
+    }
+}

@@ -1,0 +1,41 @@
+//! The monotonic clock, and waiting.
+
+#![expect(unsafe_code, reason = "the kernel's clock")]
+
+use core::time::Duration;
+
+use wdk_sys::ntddk::{
+    KeDelayExecutionThread, KeQueryPerformanceCounter, KeStallExecutionProcessor,
+};
+
+use crate::{Passive, nt};
+
+/// The time since the machine started, at any IRQL.
+pub fn now() -> Duration {
+    let mut frequency = nt::LARGE_INTEGER::default();
+    // SAFETY: the routine has no preconditions, and fills in both integers.
+    let (ticks, frequency) = unsafe {
+        (KeQueryPerformanceCounter(&mut frequency).QuadPart as u64, frequency.QuadPart as u64)
+    };
+    let frequency = frequency.max(1);
+    Duration::from_secs(ticks / frequency)
+        .saturating_add(Duration::from_nanos(ticks % frequency * 1_000_000_000 / frequency))
+}
+
+/// Gives up the processor for `duration`, to within a clock tick (15.6 ms by default).
+pub fn sleep(_: &Passive, duration: Duration) {
+    // SAFETY: the token proves the IRQL.
+    let _ = unsafe { KeDelayExecutionThread(nt::KernelMode, 0, &mut relative(duration)) };
+}
+
+/// Spins, at any IRQL. Microsoft asks that this stay under 50 µs.
+pub fn stall(microseconds: u32) {
+    // SAFETY: the routine has no preconditions.
+    unsafe { KeStallExecutionProcessor(microseconds) };
+}
+
+/// A relative due time: negative, in units of 100 ns, and rounded up.
+pub(crate) fn relative(duration: Duration) -> nt::LARGE_INTEGER {
+    let nanoseconds = u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
+    nt::LARGE_INTEGER { QuadPart: -(nanoseconds.div_ceil(100) as i64) }
+}
