@@ -1,1 +1,6 @@
 //! Driver packages: INF files, catalogs and signatures.
+
+mod error;
+pub mod inf;
+
+pub use error::Error;

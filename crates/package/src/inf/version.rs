@@ -1,0 +1,41 @@
+//! The `DriverVer` directive.
+
+use std::fmt;
+
+use super::syntax::Entry;
+use crate::error::Fault;
+
+/// Ordered as Windows ranks drivers: by date, then by version. Shown as an INF writes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DriverVer {
+    pub year: u16,
+    pub month: u8,
+    pub day: u8,
+    pub version: [u16; 4],
+}
+
+impl DriverVer {
+    pub(super) fn read(entry: &Entry) -> Result<Self, Fault> {
+        Self::parse(entry.field(0), entry.field(1)).ok_or_else(|| {
+            entry.fault("DriverVer is written mm/dd/yyyy,w.x.y.z, each part below 65535")
+        })
+    }
+
+    fn parse(date: &str, numbers: &str) -> Option<Self> {
+        let [month, day, year] = date.split(['/', '-']).collect::<Vec<_>>().try_into().ok()?;
+        let (year, month, day) = (year.parse().ok()?, month.parse().ok()?, day.parse().ok()?);
+        let mut version = [0; 4];
+        for (index, number) in numbers.split_terminator('.').enumerate() {
+            *version.get_mut(index)? = number.parse().ok().filter(|&number| number < u16::MAX)?;
+        }
+        let valid = (1000..=9999).contains(&year) && matches!((month, day), (1..=12, 1..=31));
+        valid.then_some(Self { year, month, day, version })
+    }
+}
+
+impl fmt::Display for DriverVer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { year, month, day, version: [w, x, y, z] } = self;
+        write!(f, "{month:02}/{day:02}/{year},{w}.{x}.{y}.{z}")
+    }
+}
