@@ -2,3 +2,12 @@
 
 #![cfg_attr(not(test), no_std)]
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+pub mod agent;
+mod memory;
+
+pub use agent::Agent;
+pub use memory::OutOfMemory;
