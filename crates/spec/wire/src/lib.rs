@@ -11,6 +11,7 @@
 mod address;
 pub mod directed;
 pub mod header;
+pub mod ipoib;
 pub mod layout;
 mod link;
 pub mod mad;

@@ -1,0 +1,311 @@
+//! The peers that ARP has shown us, the paths to them, and the packets that wait for a path.
+
+use alloc::{collections::VecDeque, vec::Vec};
+use core::time::Duration;
+
+use ibbus::{Status, verbs::AddressHandle};
+use ribs_wire::{
+    Gid, Guid,
+    ipoib::{LinkAddress, Mac},
+};
+
+use crate::{interface::Dropped, mac};
+
+const CAPACITY: usize = 4096;
+const HELD_IN_ALL: usize = 256;
+/// Enough for the fragments of the largest IPv4 packet.
+const HELD_FOR_EACH: u8 = 64;
+/// So that a large fabric coming up does not swamp its subnet administrator.
+const QUERIES_AT_ONCE: usize = 16;
+const REST_AFTER_FAILURE: Duration = Duration::from_secs(1);
+
+type Index<K> = hashbrown::HashMap<K, u16, rustc_hash::FxBuildHasher>;
+
+/// Where a datagram goes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Target {
+    pub address: AddressHandle,
+    pub qpn: u32,
+}
+
+/// A question for the subnet administrator, whose outcome goes to [`Neighbours::path_found`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PathQuery {
+    pub token: u64,
+    pub gid: Gid,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Query {
+    Idle,
+    /// Waiting for its turn or its answer.
+    Open,
+    /// Not to be repeated before this time.
+    Failed(Duration),
+}
+
+struct Neighbour {
+    /// Its address means something only while `reachable`.
+    target: Target,
+    reachable: bool,
+    /// The path is missing, or should be asked for again.
+    stale: bool,
+    query: Query,
+    mac: Mac,
+    gid: Gid,
+    /// Where its last ARP packet came from.
+    lid: u16,
+    held: u8,
+    /// Whether it has been sent to since eviction last passed over it.
+    used: bool,
+}
+
+/// A bounded table with one entry for each peer port. `P` is a packet.
+pub struct Neighbours<P> {
+    own: Mac,
+    pkey: u16,
+    entries: Vec<Neighbour>,
+    by_mac: Index<u64>,
+    by_guid: Index<Guid>,
+    by_sender: Index<u64>,
+    /// The next entry to consider for eviction.
+    hand: usize,
+    /// Entries whose query has yet to start. It has room for all.
+    wanted: VecDeque<u16>,
+    running: usize,
+    held: VecDeque<(u16, P)>,
+}
+
+#[inline]
+fn mac_key(Mac([a, b, c, d, e, f]): Mac) -> u64 {
+    u64::from_le_bytes([a, b, c, d, e, f, 0, 0])
+}
+
+#[inline]
+fn sender_key(lid: u16, qpn: u32) -> u64 {
+    u64::from(qpn) << 16 | u64::from(lid)
+}
+
+impl<P> Neighbours<P> {
+    pub(crate) fn new(own: Mac, pkey: u16) -> ibbus::Result<Self> {
+        let (mut wanted, mut held) = (VecDeque::new(), VecDeque::new());
+        wanted.try_reserve_exact(CAPACITY)?;
+        held.try_reserve_exact(HELD_IN_ALL)?;
+        Ok(Self {
+            own,
+            pkey,
+            entries: Vec::new(),
+            by_mac: Index::default(),
+            by_guid: Index::default(),
+            by_sender: Index::default(),
+            hand: 0,
+            wanted,
+            running: 0,
+            held,
+        })
+    }
+
+    /// Records the sender of an ARP packet that came from `lid`. `None` if there is no room.
+    pub(crate) fn learn(&mut self, address: LinkAddress, lid: u16) -> Option<Mac> {
+        let (gid, qpn) = (address.gid(), address.qpn());
+        self.by_sender.try_reserve(1).ok()?;
+        let index = match self.by_guid.get(&gid.guid()) {
+            Some(&index) => index,
+            None => self.admit(gid)?,
+        };
+        self.forget_sender(index);
+        self.by_sender.insert(sender_key(lid, qpn), index);
+
+        let entry = self.entries.get_mut(usize::from(index))?;
+        if (entry.lid, entry.gid) != (lid, gid) {
+            (entry.lid, entry.gid, entry.reachable, entry.stale) = (lid, gid, false, true);
+            if entry.query != Query::Open {
+                entry.query = Query::Idle;
+            }
+        }
+        entry.target.qpn = qpn;
+        Some(entry.mac)
+    }
+
+    fn admit(&mut self, gid: Gid) -> Option<u16> {
+        self.by_mac.try_reserve(1).ok()?;
+        self.by_guid.try_reserve(1).ok()?;
+        let mac = mac::candidates(gid.guid(), self.pkey)
+            .find(|&mac| mac != self.own && !self.by_mac.contains_key(&mac_key(mac)))?;
+        let entry = Neighbour {
+            target: Target::default(),
+            reachable: false,
+            stale: true,
+            query: Query::Idle,
+            mac,
+            gid,
+            lid: 0,
+            held: 0,
+            used: false,
+        };
+        let index = if self.entries.len() < CAPACITY {
+            self.entries.try_reserve(1).ok()?;
+            self.entries.push(entry);
+            (self.entries.len() - 1) as u16
+        } else {
+            let index = self.victim()?;
+            self.forget_sender(index);
+            let old = core::mem::replace(self.entries.get_mut(usize::from(index))?, entry);
+            self.by_mac.remove(&mac_key(old.mac));
+            self.by_guid.remove(&old.gid.guid());
+            index
+        };
+        self.by_mac.insert(mac_key(mac), index);
+        self.by_guid.insert(gid.guid(), index);
+        Some(index)
+    }
+
+    /// The clock algorithm. An entry that a query or a packet refers to stays.
+    fn victim(&mut self) -> Option<u16> {
+        for _ in 0..2 * CAPACITY {
+            let index = self.hand;
+            self.hand = (index + 1) % CAPACITY;
+            let entry = self.entries.get_mut(index)?;
+            if !core::mem::take(&mut entry.used) && entry.query != Query::Open && entry.held == 0 {
+                return Some(index as u16);
+            }
+        }
+        None
+    }
+
+    fn forget_sender(&mut self, index: u16) {
+        let Some(entry) = self.entries.get(usize::from(index)) else { return };
+        let key = sender_key(entry.lid, entry.target.qpn);
+        // Another peer may have taken over the LID and the QPN.
+        if self.by_sender.get(&key) == Some(&index) {
+            self.by_sender.remove(&key);
+        }
+    }
+
+    #[inline]
+    fn entry(&self, index: Option<&u16>) -> Option<&Neighbour> {
+        self.entries.get(usize::from(*index?))
+    }
+
+    #[inline]
+    pub(crate) fn mac_of_sender(&self, lid: u16, qpn: u32) -> Option<Mac> {
+        self.entry(self.by_sender.get(&sender_key(lid, qpn))).map(|entry| entry.mac)
+    }
+
+    pub(crate) fn mac_of_port(&self, port: Guid) -> Option<Mac> {
+        self.entry(self.by_guid.get(&port)).map(|entry| entry.mac)
+    }
+
+    pub(crate) fn address_of(&self, mac: Mac) -> Option<LinkAddress> {
+        let entry = self.entry(self.by_mac.get(&mac_key(mac)))?;
+        Some(LinkAddress::new(entry.target.qpn, entry.gid))
+    }
+
+    /// The way to `mac`, or `None` for a stranger. A stale path serves until a new one comes.
+    #[inline]
+    pub(crate) fn route(
+        &mut self,
+        mac: Mac,
+        now: impl FnOnce() -> Duration,
+    ) -> Option<Result<&Target, Dropped>> {
+        let index = *self.by_mac.get(&mac_key(mac))?;
+        let entry = self.entries.get_mut(usize::from(index))?;
+        entry.used = true;
+        if entry.stale {
+            let due = match entry.query {
+                Query::Idle => true,
+                Query::Open => false,
+                Query::Failed(until) => until <= now(),
+            };
+            if due {
+                entry.query = Query::Open;
+                self.wanted.push_back(index);
+            }
+        }
+        Some(match (entry.reachable, entry.query) {
+            (true, _) => Ok(&entry.target),
+            (false, Query::Open) => Err(Dropped::Unresolved(mac)),
+            (false, _) => Err(Dropped::Discarded),
+        })
+    }
+
+    /// Keeps a packet that was [`Dropped::Unresolved`], or hands it back if too many wait.
+    pub fn hold(&mut self, mac: Mac, packet: P) -> Result<(), P> {
+        let Some(&index) = self.by_mac.get(&mac_key(mac)) else { return Err(packet) };
+        match self.entries.get_mut(usize::from(index)) {
+            Some(entry) if entry.held < HELD_FOR_EACH && self.held.len() < HELD_IN_ALL => {
+                entry.held += 1;
+                self.held.push_back((index, packet));
+                Ok(())
+            }
+            _ => Err(packet),
+        }
+    }
+
+    /// Passes the held packets that `chosen` picks to `take`, oldest first.
+    pub fn release(&mut self, mut chosen: impl FnMut(&P) -> bool, take: impl FnMut(P)) {
+        self.release_where(|_, packet| chosen(packet), take);
+    }
+
+    fn release_where(&mut self, mut chosen: impl FnMut(u16, &P) -> bool, mut take: impl FnMut(P)) {
+        for _ in 0..self.held.len() {
+            let Some((index, packet)) = self.held.pop_front() else { return };
+            if !chosen(index, &packet) {
+                self.held.push_back((index, packet));
+                continue;
+            }
+            if let Some(entry) = self.entries.get_mut(usize::from(index)) {
+                entry.held -= 1;
+            }
+            take(packet);
+        }
+    }
+
+    /// The next query to start. Ask after routing packets and after each answer.
+    #[inline]
+    pub fn next_query(&mut self) -> Option<PathQuery> {
+        if self.running == QUERIES_AT_ONCE {
+            return None;
+        }
+        let index = self.wanted.pop_front()?;
+        let entry = self.entries.get_mut(usize::from(index))?;
+        self.running += 1;
+        entry.stale = false;
+        Some(PathQuery { token: index.into(), gid: entry.gid })
+    }
+
+    /// Ends a query, and passes the packets that waited for it to `take`, to be routed again.
+    pub fn path_found(
+        &mut self,
+        token: u64,
+        path: ibbus::Result<AddressHandle>,
+        now: Duration,
+        take: impl FnMut(P),
+    ) {
+        let Some(entry) = self.entries.get_mut(token as usize) else { return };
+        self.running = self.running.saturating_sub(1);
+        match path {
+            // The peer or the subnet changed while the question was out.
+            _ if entry.stale => entry.query = Query::Idle,
+            Ok(address) => {
+                (entry.target.address, entry.reachable, entry.query) = (address, true, Query::Idle);
+            }
+            Err(status) => {
+                // Only the subnet administrator's word, not its silence, ends a known path.
+                entry.reachable &= status != Status::NOT_FOUND;
+                entry.stale = true;
+                entry.query = Query::Failed(now.saturating_add(REST_AFTER_FAILURE));
+            }
+        }
+        self.release_where(|index, _| u64::from(index) == token, take);
+    }
+
+    /// Has each path asked for again when it is next used.
+    pub fn refresh_paths(&mut self) {
+        self.entries.iter_mut().for_each(|entry| entry.stale = true);
+    }
+
+    pub(crate) fn forget_paths(&mut self) {
+        self.entries.iter_mut().for_each(|entry| (entry.reachable, entry.stale) = (false, true));
+    }
+}

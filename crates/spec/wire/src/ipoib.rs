@@ -1,0 +1,238 @@
+//! IP over InfiniBand (RFC 4391), and the Ethernet formats that it stands in for.
+
+use core::fmt;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, big_endian::U16};
+
+use crate::Gid;
+
+/// Declares structures of bytes, without padding or alignment.
+macro_rules! formats {
+    ($($item:item)+) => {$(
+        #[derive(Clone, Copy, PartialEq, Eq)]
+        #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+        #[repr(C, packed)]
+        $item
+    )+};
+}
+
+/// What a frame or a datagram carries.
+pub mod ether_type {
+    use super::U16;
+
+    pub const IPV4: U16 = U16::new(0x0800);
+    pub const ARP: U16 = U16::new(0x0806);
+}
+
+formats! {
+    /// An IEEE 802 address.
+    #[derive(Default, Hash)]
+    pub struct Mac(pub [u8; 6]);
+
+    #[derive(Debug)]
+    pub struct EthernetHeader {
+        pub destination: Mac,
+        pub source: Mac,
+        pub ether_type: U16,
+    }
+
+    /// What precedes the payload of every datagram (section 6).
+    #[derive(Debug)]
+    pub struct IpoibHeader {
+        pub ether_type: U16,
+        reserved: [u8; 2],
+    }
+
+    /// The link-layer address of an interface (section 9.1.1).
+    #[derive(Debug, Default)]
+    pub struct LinkAddress {
+        /// The connected modes that the interface offers (RFC 4755).
+        pub flags: u8,
+        qpn: [u8; 3],
+        gid: [u8; 16],
+    }
+
+    /// An ARP packet for IPv4 (RFC 826), over a link whose addresses are `A`.
+    #[derive(Debug)]
+    pub struct Arp<A> {
+        hardware_type: U16,
+        protocol_type: U16,
+        hardware_size: u8,
+        protocol_size: u8,
+        pub operation: U16,
+        pub sender: A,
+        pub sender_ip: [u8; 4],
+        pub target: A,
+        pub target_ip: [u8; 4],
+    }
+
+    /// An IPv4 header, up to its options (RFC 791).
+    #[derive(Debug)]
+    pub struct Ipv4Header {
+        pub version_and_words: u8,
+        pub service: u8,
+        pub total_length: U16,
+        pub identification: U16,
+        /// Three flags, then the offset in units of eight bytes.
+        pub fragment: U16,
+        pub time_to_live: u8,
+        pub protocol: u8,
+        pub checksum: U16,
+        pub source: [u8; 4],
+        pub destination: [u8; 4],
+    }
+}
+
+impl Mac {
+    pub const BROADCAST: Self = Self([0xff; 6]);
+
+    /// The address of an IPv4 multicast group (RFC 1112, section 6.4).
+    pub const fn of_ipv4_group([_, b, c, d]: [u8; 4]) -> Self {
+        Self([0x01, 0x00, 0x5e, b & 0x7f, c, d])
+    }
+
+    /// Whether it is a multicast address or the broadcast address.
+    pub const fn is_group(self) -> bool {
+        self.0[0] & 1 != 0
+    }
+}
+
+/// As Windows prints it.
+impl fmt::Display for Mac {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [a, b, c, d, e, f] = self.0;
+        write!(out, "{a:02X}-{b:02X}-{c:02X}-{d:02X}-{e:02X}-{f:02X}")
+    }
+}
+
+impl fmt::Debug for Mac {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl IpoibHeader {
+    pub const fn new(ether_type: U16) -> Self {
+        Self { ether_type, reserved: [0; 2] }
+    }
+}
+
+impl LinkAddress {
+    /// The address of an interface that offers datagrams only.
+    pub const fn new(qpn: u32, gid: Gid) -> Self {
+        let [_, qpn @ ..] = qpn.to_be_bytes();
+        Self { flags: 0, qpn, gid: gid.0 }
+    }
+
+    pub const fn qpn(self) -> u32 {
+        let [a, b, c] = self.qpn;
+        u32::from_be_bytes([0, a, b, c])
+    }
+
+    pub const fn gid(self) -> Gid {
+        Gid(self.gid)
+    }
+}
+
+/// An address that ARP can resolve to.
+pub trait HardwareAddress: Copy + Default + FromBytes {
+    /// IANA's number for the kind of link.
+    const HARDWARE_TYPE: u16;
+}
+
+impl HardwareAddress for Mac {
+    const HARDWARE_TYPE: u16 = 1;
+}
+
+impl HardwareAddress for LinkAddress {
+    const HARDWARE_TYPE: u16 = 32;
+}
+
+impl<A: HardwareAddress> Arp<A> {
+    pub const REQUEST: U16 = U16::new(1);
+
+    /// Asks who has `target_ip`.
+    pub fn request(sender: A, sender_ip: [u8; 4], target_ip: [u8; 4]) -> Self {
+        Self {
+            hardware_type: A::HARDWARE_TYPE.into(),
+            protocol_type: ether_type::IPV4,
+            hardware_size: size_of::<A>() as u8,
+            protocol_size: 4,
+            operation: Self::REQUEST,
+            sender,
+            sender_ip,
+            target: A::default(),
+            target_ip,
+        }
+    }
+
+    /// The packet at the start of `bytes`, if it is whole and maps IPv4 to this kind of address.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let (arp, _padding) = Self::read_from_prefix(bytes).ok()?;
+        let kinds = (arp.hardware_type.get(), arp.protocol_type);
+        let sizes = (usize::from(arp.hardware_size), arp.protocol_size);
+        (kinds == (A::HARDWARE_TYPE, ether_type::IPV4) && sizes == (size_of::<A>(), 4))
+            .then_some(arp)
+    }
+
+    /// The same message for another kind of link.
+    pub fn translate<B: HardwareAddress>(self, sender: B, target: B) -> Arp<B> {
+        let request = Arp::request(sender, self.sender_ip, self.target_ip);
+        Arp { operation: self.operation, target, ..request }
+    }
+}
+
+impl Ipv4Header {
+    pub const MORE_FRAGMENTS: u16 = 0x2000;
+    pub const FRAGMENT_OFFSET: u16 = 0x1fff;
+
+    /// In bytes, options included.
+    pub const fn size(&self) -> usize {
+        (self.version_and_words & 0xf) as usize * 4
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const REQUEST: [u8; 56] = [
+        0, 32, 8, 0, 20, 4, 0, 1, // InfiniBand, IPv4, request
+        0x80, 0x00, 0x04, 0x05, 0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0, 2, 0xc9, 2, 0, 0, 0, 0x11, //
+        192, 0, 2, 2, //
+        0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, //
+        192, 0, 2, 1,
+    ];
+
+    #[test]
+    fn the_connected_mode_flags_are_no_part_of_the_qpn() {
+        let arp = Arp::<LinkAddress>::parse(&REQUEST).unwrap();
+        assert_eq!((arp.sender.flags, arp.sender.qpn()), (0x80, 0x405));
+        assert_eq!(arp.sender.gid().to_string(), "fe80::2:c902:0:11");
+        let made = Arp::request(arp.sender, [192, 0, 2, 2], [192, 0, 2, 1]);
+        assert_eq!(made.as_bytes(), REQUEST);
+    }
+
+    #[test]
+    fn arp_translates_to_ethernet() {
+        let arp = Arp::<LinkAddress>::parse(&REQUEST).unwrap();
+        assert_eq!(
+            arp.translate(Mac([2, 3, 4, 5, 6, 7]), Mac::default()).as_bytes(),
+            [
+                0, 1, 8, 0, 6, 4, 0, 1, 2, 3, 4, 5, 6, 7, 192, 0, 2, 2, 0, 0, 0, 0, 0, 0, 192, 0,
+                2, 1
+            ]
+        );
+    }
+
+    #[test]
+    fn arp_of_another_link_or_cut_short_is_refused() {
+        assert_eq!(Arp::<Mac>::parse(&REQUEST), None);
+        assert_eq!(Arp::<LinkAddress>::parse(&REQUEST[..55]), None);
+    }
+
+    #[test]
+    fn a_group_address_keeps_23_bits() {
+        assert_eq!(Mac::of_ipv4_group([239, 255, 255, 250]).to_string(), "01-00-5E-7F-FF-FA");
+    }
+}
