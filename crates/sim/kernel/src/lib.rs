@@ -1,1 +1,62 @@
-//! A simulated Windows kernel that runs signed driver packages.
+//! A simulated x64 Windows kernel that runs signed driver packages inside this process.
+//!
+//! A [`Machine`] maps real `.sys` images and binds their imports to the routines in these modules.
+//! It is strict where Windows is forgiving: a broken rule ends the run with a [`Stop`] that carries
+//! the bug check code that Windows, or Driver Verifier, would give.
+//!
+//! # Writing a kernel routine
+//!
+//! An export is a plain function with the Windows name, whose first parameter is the [`Kernel`].
+//! Listing it in `exports!` makes it importable, checks the caller's IRQL, and lets the scheduler
+//! switch before and after it. Host code calls it directly, with none of that.
+//!
+//! Threads are coroutines on one host thread, so state sits in `RefCell`s. Hold no borrow across a
+//! call into a driver or a wait: any other thread may run there.
+
+#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#![expect(unsafe_code, reason = "drivers run in this address space and share their memory")]
+#![expect(non_snake_case, reason = "routines and members keep their Windows names")]
+
+#[macro_use]
+mod export;
+
+pub mod abi;
+mod hal;
+mod io;
+mod ke;
+mod loader;
+mod machine;
+mod mm;
+mod ndis;
+mod ob;
+mod pnp;
+mod registry;
+mod sched;
+mod setup;
+mod stop;
+#[cfg(test)]
+mod testing;
+
+use export::Export;
+pub use hal::{Bar, DmaMode, Slot, Vector};
+pub use loader::{Image, ImageId, LoadError};
+pub use machine::{Config, Kernel, Machine, Statistics};
+pub use sched::{Task, TimerId};
+pub use stop::Stop;
+
+/// Everything that a driver can import.
+const EXPORTS: &[&[&[Export]]] = &[
+    hal::EXPORTS,
+    io::EXPORTS,
+    ke::EXPORTS,
+    mm::EXPORTS,
+    ndis::EXPORTS,
+    ob::EXPORTS,
+    pnp::EXPORTS,
+    registry::EXPORTS,
+    setup::EXPORTS,
+];
+
+/// Each names what an image that is being unloaded still holds in one module.
+const LEAK_CHECKS: &[fn(&Kernel, ImageId) -> Vec<String>] =
+    &[io::leaks, mm::leaks, ndis::leaks, ob::leaks, pnp::leaks, registry::leaks, setup::leaks];

@@ -1,0 +1,147 @@
+//! The memory behind the pool, laid out to expose misuse.
+//!
+//! Fresh and freed memory are poisoned with bytes that make wild pointers, each block is followed
+//! by a guard pattern, and a freed block is reused as late as possible. Offsets depend only on the
+//! order of the requests, so they replay.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+    slice,
+};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::{ImageId, abi::PAGE_SIZE};
+
+const CAPACITY: usize = 1 << 30;
+/// The freed memory of each size that is held back from reuse.
+const QUARANTINE: usize = 1 << 20;
+const GUARD_SIZE: usize = 16;
+
+pub(super) const FRESH: u8 = 0xcd;
+const FREED: u8 = 0xdd;
+const GUARD: u8 = 0xfd;
+
+/// An allocation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Block {
+    pub address: usize,
+    pub size: usize,
+    /// What it holds, such as `IRP`, or [`POOL`](super::POOL).
+    pub kind: &'static str,
+    pub tag: [u8; 4],
+    pub owner: ImageId,
+    pub paged: bool,
+    pub freed: bool,
+}
+
+impl Block {
+    pub fn range(&self) -> Range<usize> {
+        self.address..self.address + self.size
+    }
+}
+
+struct Slot {
+    size: usize,
+    block: Block,
+}
+
+pub(super) struct Arena {
+    memory: MmapRaw,
+    used: usize,
+    /// By start address.
+    slots: BTreeMap<usize, Slot>,
+    /// The start addresses of freed slots, oldest first, by size.
+    quarantine: BTreeMap<usize, VecDeque<usize>>,
+}
+
+impl Default for Arena {
+    fn default() -> Self {
+        let memory = MmapOptions::new().len(CAPACITY).no_reserve_swap().map_anon();
+        let memory = memory.expect("out of address space").into();
+        Self { memory, used: 0, slots: BTreeMap::new(), quarantine: BTreeMap::new() }
+    }
+}
+
+impl Arena {
+    /// Places `block`, aligned to `align` and where possible no further, and fills it. As on
+    /// Windows, a block smaller than a page does not cross one, and any other starts one.
+    ///
+    /// Gives `None` if memory has run out, and fails with a block that was written after its free.
+    pub fn allocate(
+        &mut self,
+        block: Block,
+        align: usize,
+        fill: u8,
+    ) -> Result<Option<usize>, Block> {
+        if block.size > CAPACITY {
+            return Ok(None);
+        }
+        let (lead, size) = match (align + block.size + GUARD_SIZE).next_power_of_two() {
+            size if size <= PAGE_SIZE => (align, size),
+            _ => (0, (block.size + GUARD_SIZE).next_multiple_of(PAGE_SIZE)),
+        };
+        let freed = self.quarantine.entry(size).or_default();
+        let held_back = freed.len().saturating_sub(1) * size;
+        let start = if let Some(start) = freed.pop_front_if(|_| held_back >= QUARANTINE) {
+            let old = self.slots[&start].block;
+            if !self.holds(old.range(), FREED) {
+                return Err(old);
+            }
+            start
+        } else {
+            let offset = self.used.next_multiple_of(size.min(PAGE_SIZE));
+            if offset + size > CAPACITY {
+                return Ok(None);
+            }
+            self.used = offset + size;
+            self.memory.as_mut_ptr().expose_provenance() + offset
+        };
+        let block = Block { address: start + lead, ..block };
+        self.fill(block.range(), fill);
+        guards(start, &block).into_iter().for_each(|guard| self.fill(guard, GUARD));
+        self.slots.insert(start, Slot { size, block });
+        Ok(Some(block.address))
+    }
+
+    /// Frees the live block at `address`, and returns false if its guards were overwritten.
+    pub fn free(&mut self, address: usize) -> bool {
+        let (&start, slot) = self.slots.range_mut(..=address).next_back().expect("it is live");
+        slot.block.freed = true;
+        let block = slot.block;
+        self.quarantine.entry(slot.size).or_default().push_back(start);
+        self.fill(block.range(), FREED);
+        guards(start, &block).into_iter().all(|guard| self.holds(guard, GUARD))
+    }
+
+    /// The block, live or freed, that `address` is in or beside.
+    pub fn find(&self, address: usize) -> Option<Block> {
+        let (start, slot) = self.slots.range(..=address).next_back()?;
+        (address < start + slot.size).then_some(slot.block)
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.slots.values().map(|slot| &slot.block)
+    }
+
+    pub fn written_after_free(&self, block: &Block) -> bool {
+        block.freed && !self.holds(block.range(), FREED)
+    }
+
+    fn fill(&mut self, range: Range<usize>, byte: u8) {
+        // SAFETY: the range is part of a slot, and so of the mapping.
+        unsafe { (range.start as *mut u8).write_bytes(byte, range.len()) }
+    }
+
+    fn holds(&self, range: Range<usize>, byte: u8) -> bool {
+        // SAFETY: the range is part of a slot, and no driver runs while it is borrowed.
+        let bytes = unsafe { slice::from_raw_parts(range.start as *const u8, range.len()) };
+        bytes.chunks(PAGE_SIZE).all(|chunk| *chunk == [byte; PAGE_SIZE][..chunk.len()])
+    }
+}
+
+fn guards(slot: usize, block: &Block) -> [Range<usize>; 2] {
+    let end = block.range().end;
+    [slot..block.address, end..end + GUARD_SIZE]
+}

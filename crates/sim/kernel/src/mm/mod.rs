@@ -1,0 +1,42 @@
+//! The memory manager: pool, checked access to drivers' memory, and MDLs.
+
+mod access;
+mod arena;
+mod mdl;
+mod pool;
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    io,
+    ops::Range,
+};
+
+pub(crate) use arena::Block;
+pub(crate) use mdl::*;
+use memmap2::MmapRaw;
+pub(crate) use pool::*;
+
+use crate::Export;
+
+pub(crate) const EXPORTS: &[&[Export]] = &[mdl::EXPORTS, pool::EXPORTS];
+
+#[derive(Default)]
+pub(crate) struct State {
+    arena: RefCell<arena::Arena>,
+    /// What the kernel is using, by address.
+    pins: RefCell<BTreeMap<usize, Vec<&'static str>>>,
+    /// Page frame numbers, by virtual page number.
+    frames: RefCell<BTreeMap<usize, u64>>,
+    /// How many more fallible allocations succeed before one fails.
+    failure: Cell<Option<u64>>,
+}
+
+/// Sets the protection of whole pages of a mapping.
+pub(crate) fn protect(memory: &MmapRaw, range: Range<usize>, protection: i32) {
+    assert!(range.end <= memory.len());
+    let start = memory.as_mut_ptr().wrapping_add(range.start);
+    // SAFETY: the pages belong to the mapping, to which no reference exists.
+    let result = unsafe { libc::mprotect(start.cast(), range.len(), protection) };
+    assert!(result == 0, "mprotect failed: {}", io::Error::last_os_error());
+}

@@ -1,0 +1,154 @@
+//! The object manager: reference counts and handles.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+};
+
+use crate::{Export, ImageId, Kernel, abi::*};
+
+pub(crate) const EXPORTS: &[&[Export]] = &[exports![
+    ObReferenceObjectByHandle,
+    ObfDereferenceObject,
+    ObfDereferenceObjectWithTag,
+    ObfReferenceObject,
+    ObfReferenceObjectWithTag,
+    ZwClose,
+]];
+
+/// The bits that mark a kernel handle.
+const KERNEL_HANDLE: HANDLE = 0xffff_ffff_8000_0000;
+
+struct Object {
+    kind: &'static str,
+    references: usize,
+    on_delete: Box<dyn FnOnce(&Kernel)>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    objects: RefCell<BTreeMap<usize, Object>>,
+    /// Each handle's object, and the driver that opened it.
+    handles: RefCell<BTreeMap<HANDLE, (*mut u8, ImageId)>>,
+    handles_opened: Cell<usize>,
+}
+
+impl Kernel {
+    /// Makes a zeroed object with one reference. When the last is dropped, `on_delete` runs, at the
+    /// IRQL of whoever dropped it, and then the memory is freed.
+    pub fn create_object(
+        &self,
+        kind: &'static str,
+        size: usize,
+        owner: ImageId,
+        on_delete: impl FnOnce(&Kernel) + 'static,
+    ) -> *mut u8 {
+        let body = self.allocate(kind, size, owner);
+        let object = Object { kind, references: 1, on_delete: Box::new(on_delete) };
+        self.ob.objects.borrow_mut().insert(body.addr(), object);
+        body
+    }
+
+    /// `None` if there is no live object at that address.
+    pub fn object_kind<T>(&self, object: *mut T) -> Option<&'static str> {
+        self.ob.objects.borrow().get(&object.addr()).map(|object| object.kind)
+    }
+
+    pub fn reference_count<T>(&self, object: *mut T) -> usize {
+        self.ob.objects.borrow().get(&object.addr()).map_or(0, |object| object.references)
+    }
+
+    pub fn reference<T>(&self, object: *mut T) {
+        self.add_references(object.addr(), 1);
+    }
+
+    pub fn dereference<T>(&self, object: *mut T) {
+        if self.add_references(object.addr(), -1) == 0 {
+            let deleted = self.ob.objects.borrow_mut().remove(&object.addr());
+            let Object { kind, on_delete, .. } = deleted.expect("it was just counted");
+            on_delete(self);
+            self.free(kind, object);
+        }
+    }
+
+    fn add_references(&self, address: usize, change: isize) -> usize {
+        let references = self.ob.objects.borrow_mut().get_mut(&address).map(|object| {
+            object.references = object.references.strict_add_signed(change);
+            object.references
+        });
+        references.unwrap_or_else(|| {
+            let rule = "the reference count of a deleted object, or of no object, was changed";
+            self.bug_check(REFERENCE_BY_POINTER, rule)
+        })
+    }
+
+    /// Opens a handle for the calling driver. It holds a reference of its own.
+    pub fn open_handle<T>(&self, object: *mut T) -> HANDLE {
+        self.reference(object);
+        self.ob.handles_opened.update(|count| count + 1);
+        let handle = KERNEL_HANDLE + 4 * self.ob.handles_opened.get();
+        self.ob.handles.borrow_mut().insert(handle, (object.cast(), self.caller()));
+        handle
+    }
+
+    /// Stops the machine if the handle is not open.
+    pub fn handle_object(&self, handle: HANDLE) -> *mut u8 {
+        let object = self.ob.handles.borrow().get(&handle).map(|&(object, _)| object);
+        object.unwrap_or_else(|| {
+            self.bug_check(
+                INVALID_KERNEL_HANDLE,
+                format_args!("the handle {handle:#x} is not open"),
+            )
+        })
+    }
+}
+
+pub(crate) fn leaks(k: &Kernel, image: ImageId) -> Vec<String> {
+    let handles = k.ob.handles.borrow();
+    let open = handles.values().filter(|&&(_, owner)| owner == image);
+    open.filter_map(|&(object, _)| Some(format!("a handle to a {}", k.object_kind(object)?)))
+        .collect()
+}
+
+pub(crate) fn ObfReferenceObject(k: &Kernel, object: *mut u8) -> usize {
+    k.reference(object);
+    k.reference_count(object)
+}
+
+pub(crate) fn ObfReferenceObjectWithTag(k: &Kernel, object: *mut u8, _tag: u32) -> usize {
+    ObfReferenceObject(k, object)
+}
+
+pub(crate) fn ObfDereferenceObject(k: &Kernel, object: *mut u8) -> usize {
+    k.dereference(object);
+    k.reference_count(object)
+}
+
+pub(crate) fn ObfDereferenceObjectWithTag(k: &Kernel, object: *mut u8, _tag: u32) -> usize {
+    ObfDereferenceObject(k, object)
+}
+
+pub(crate) fn ObReferenceObjectByHandle(
+    k: &Kernel,
+    handle: HANDLE,
+    _access: u32,
+    object_type: *const &'static str,
+    _mode: u8,
+    result: *mut *mut u8,
+    _information: usize,
+) -> NTSTATUS {
+    let object = k.handle_object(handle);
+    if !object_type.is_null() && Some(k.read(object_type)) != k.object_kind(object) {
+        return STATUS_OBJECT_TYPE_MISMATCH;
+    }
+    k.reference(object);
+    k.write(result, object);
+    STATUS_SUCCESS
+}
+
+pub(crate) fn ZwClose(k: &Kernel, handle: HANDLE) -> NTSTATUS {
+    let object = k.handle_object(handle);
+    k.ob.handles.borrow_mut().remove(&handle);
+    k.dereference(object);
+    STATUS_SUCCESS
+}
