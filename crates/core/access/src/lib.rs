@@ -1,4 +1,28 @@
-//! The access layer: MAD service, subnet management interface and SA client.
+//! The InfiniBand access layer: what ibbus does for one HCA, apart from calling the system.
+//!
+//! [`Access`] is the state that clients reach, at up to `DISPATCH_LEVEL`; it only takes notes. The
+//! [`Worker`] acts on them at `PASSIVE_LEVEL`: it owns QP0 and QP1, answers the fabric, and calls
+//! clients back. A [`Host`] gives the two their lock and their clock.
 
 #![cfg_attr(not(test), no_std)]
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+extern crate alloc;
+
+mod access;
+mod agent;
+mod device;
+mod groups;
+mod host;
+mod port;
+mod queue;
+mod reports;
+mod requests;
+mod sa;
+
+mod worker;
+
+pub use access::{Access, ClientId};
+pub use host::Host;
+pub use queue::{Hardware, Wake};
+pub use worker::Worker;
