@@ -1,4 +1,87 @@
-//! ribs InfiniBand bus driver.
+//! ibbus.sys, the upper filter on each HCA: it gives the HCA driver the [`lower`] edge, runs the
+//! access layer on it, and gives the [`upper`] edge to one child for each port.
+//!
+//! HCAs share nothing, so a machine may have any number.
 
-#![cfg_attr(not(test), no_std)]
+#![no_std]
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+extern crate alloc;
+
+mod adapter;
+mod lower;
+mod reference;
+mod service;
+mod upper;
+
+use ibbus::{Guid, Status};
+use ribs_wdm::{
+    InterfaceRequest, Passive, Result, error, info,
+    pnp::{self, Children, Driver, Identity, Resources, Role, Stack, Stop},
+    shared,
+};
+use triomphe::Arc;
+
+use crate::{adapter::Adapter, lower::Socket, service::Service, upper::PortChild};
+
+ribs_wdm::driver!(name: "ibbus", tag: b"Rbus", entry: pnp::register::<Bus>);
+
+/// The kind of bus that our children are on.
+const GUID_BUS_TYPE_RIBS: Guid = Guid::from_u128(0x87dd9168_eb33_4065_89d3_3c0fc8ecf9b8);
+
+struct Bus {
+    socket: Arc<Socket>,
+}
+
+impl Driver for Bus {
+    const ROLE: Role = Role::Filter;
+    type Started = Service;
+
+    fn add(_: &Passive, _: &Stack) -> Result<Self> {
+        Ok(Self { socket: shared(Socket::default())? })
+    }
+
+    fn query_interface(&self, _: &Passive, request: &InterfaceRequest) -> Option<Result> {
+        request.serve(|| Ok(lower::table(&self.socket)))
+    }
+
+    fn start(&self, passive: &Passive, _: &Stack, _: &Resources) -> Result<Service> {
+        let Some(hca) = self.socket.hca() else {
+            error!("the function driver has started without registering an HCA");
+            return Err(Status::INVALID_STATE.into());
+        };
+        let attributes = hca.hca().attributes();
+        let (guid, ports) = (attributes.node_guid, attributes.ports);
+        let service = Adapter::new(ports).and_then(|adapter| {
+            self.socket.connect(adapter.clone());
+            Service::start(passive, adapter, hca)
+        });
+        service
+            .inspect(|_| info!("serving HCA {guid:#018x}, ports: {ports}"))
+            .inspect_err(|status| error!("cannot serve HCA {guid:#018x}: {status}"))
+    }
+
+    fn children(&self, passive: &Passive, service: &Service, children: &mut Children) -> Result {
+        (1..=service.port_count()).try_for_each(|port| {
+            let identity = Identity {
+                bus: GUID_BUS_TYPE_RIBS,
+                hardware_id: r"RIBS\IPoIB",
+                description: "IP over InfiniBand",
+                place: "Port",
+                address: port.into(),
+            };
+            children.add(passive, identity, PortChild { socket: self.socket.clone(), port })
+        })
+    }
+
+    fn stop(&self, passive: &Passive, service: Service, why: Stop) {
+        service.stop(passive, why);
+    }
+
+    /// The HCA driver has reported the HCA's loss and return by now. Catching up here, before the
+    /// children get their power back, keeps that news from reaching clients that open afterwards.
+    fn power_up(&self, passive: &Passive, _: &Stack, service: &mut Service) -> Result {
+        service.catch_up(passive);
+        Ok(())
+    }
+}
