@@ -20,6 +20,8 @@ mod reports;
 mod requests;
 mod sa;
 
+#[cfg(test)]
+mod tests;
 mod worker;
 
 pub use access::{Access, ClientId};
