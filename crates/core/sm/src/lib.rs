@@ -7,7 +7,9 @@
 extern crate alloc;
 
 pub mod agent;
+pub mod manager;
 mod memory;
 
 pub use agent::Agent;
+pub use manager::Manager;
 pub use memory::OutOfMemory;

@@ -1,6 +1,9 @@
 //! Growing vectors without aborting.
 
-use alloc::{collections::TryReserveError, vec::Vec};
+use alloc::{
+    collections::{TryReserveError, VecDeque},
+    vec::Vec,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("out of memory")]
@@ -25,4 +28,17 @@ pub fn push<T>(items: &mut Vec<T>, item: T) -> Result<(), OutOfMemory> {
     items.try_reserve(1)?;
     items.push(item);
     Ok(())
+}
+
+pub fn filled<T: Clone>(length: usize, value: T) -> Result<Vec<T>, OutOfMemory> {
+    let mut items = Vec::new();
+    grow(&mut items, length, value)?;
+    Ok(items)
+}
+
+/// Queues `item`, or drops it if the queue has reached `limit` or memory has run out.
+pub fn offer<T>(queue: &mut VecDeque<T>, limit: usize, item: T) {
+    if queue.len() < limit && queue.try_reserve(1).is_ok() {
+        queue.push_back(item);
+    }
 }

@@ -1,0 +1,337 @@
+//! A small subnet manager (14.4) with subnet administration (15).
+//!
+//! It learns and configures the subnet by directed SMPs alone. It is always the master: there is no
+//! handover, M_Key or LMC, and routes are shortest paths with no regard to credit loops.
+
+mod configure;
+mod discover;
+mod requests;
+mod routing;
+mod sa;
+mod subnet;
+
+use alloc::{collections::VecDeque, vec::Vec};
+use core::{mem, time::Duration};
+
+use requests::{Purpose, Requests};
+use ribs_wire::{
+    Gid, Guid, Mtu, Rate, lid,
+    mad::{AttributeId, Class, Mad, MadStatus, Method},
+    pkey, qp,
+    sa::JoinState,
+    smp::{PKeyTable, SmInfo, SmState, Smp, SwitchInfo},
+};
+use sa::Groups;
+use subnet::Subnet;
+
+use crate::memory::{self, OutOfMemory};
+
+/// The most switches and CA ports, together, that are managed.
+pub const MAX_END_PORTS: usize = 4096;
+
+/// The wait after a trap, so that one sweep serves a burst of them.
+const HOLD_OFF: Duration = Duration::from_millis(1);
+/// The wait after a sweep that met a fault. It doubles, up to the sweep period.
+const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
+/// The most replies, and events, that wait for the owner to take them.
+const BACKLOG: usize = 1024;
+/// As a power of two times 4.096 µs: about a second.
+const PACKET_LIFE: u8 = 18;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// Partitions besides the default one, up to 31. Every port is a full member of each.
+    pub partitions: Vec<u16>,
+    /// The IPoIB broadcast group that each partition has, if any.
+    pub broadcast: Option<Broadcast>,
+    /// LIDs are handed out from here. A port keeps the LID that it has, unless that is lower.
+    pub first_lid: u16,
+    /// How often to ask the switches for changes whose traps were lost.
+    pub sweep_period: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Broadcast {
+    pub mtu: Mtu,
+    pub rate: Rate,
+}
+
+impl Default for Broadcast {
+    fn default() -> Self {
+        Self { mtu: Mtu::B2048, rate: Rate::G10 }
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            partitions: Vec::new(),
+            broadcast: Some(Broadcast::default()),
+            first_lid: 1,
+            sweep_period: Duration::from_secs(10),
+        }
+    }
+}
+
+impl Config {
+    /// Every port's keys, the default one first.
+    fn pkeys(&self) -> impl Iterator<Item = u16> {
+        let others = self.partitions.iter().map(|key| key | pkey::FULL_MEMBER);
+        let valid = others.filter(|&key| key != pkey::DEFAULT && pkey::partition(key) != 0);
+        [pkey::DEFAULT].into_iter().chain(valid).take(PKeyTable::ENTRIES)
+    }
+
+    fn pkey_table(&self) -> PKeyTable {
+        let mut table = PKeyTable([0.into(); PKeyTable::ENTRIES]);
+        table.0.iter_mut().zip(self.pkeys()).for_each(|(entry, key)| entry.set(key));
+        table
+    }
+
+    /// Our key for the partition of `wanted`.
+    fn pkey(&self, wanted: u16) -> Option<u16> {
+        self.pkeys().find(|&key| pkey::matches(key, wanted))
+    }
+}
+
+/// A MAD, and the LID and QP at its other end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Datagram {
+    pub lid: u16,
+    pub qp: u32,
+    pub mad: Mad,
+}
+
+/// What the manager has done, for a log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A sweep has configured everything that it met.
+    SubnetUp {
+        switches: usize,
+        ca_ports: usize,
+    },
+    Joined {
+        port: Guid,
+        mgid: Gid,
+        mlid: u16,
+        state: JoinState,
+    },
+    Left {
+        port: Guid,
+        mgid: Gid,
+    },
+    JoinRefused {
+        port: Guid,
+        mgid: Gid,
+        status: MadStatus,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Idle,
+    /// Asking the switches whether anything has changed.
+    Check,
+    Discover,
+    /// Writing the forwarding tables, before any port has reason to send.
+    Route,
+    /// Writing addresses and keys, and arming ports.
+    Address,
+    Activate,
+}
+
+#[derive(Debug)]
+pub struct Manager {
+    config: Config,
+    phase: Phase,
+    /// When the next sweep starts, if none is running then.
+    next_sweep: Duration,
+    /// Whether that sweep must discover the subnet anew.
+    changed: bool,
+    /// Whether the running sweep has failed at something.
+    faulty: bool,
+    back_off: Duration,
+    /// What administration answers from.
+    subnet: Subnet,
+    /// What the running sweep has found so far.
+    found: Subnet,
+    groups: Groups,
+    requests: Requests,
+    replies: VecDeque<Datagram>,
+    events: VecDeque<Event>,
+}
+
+impl Manager {
+    /// A manager that starts its first sweep when it is first polled.
+    pub fn new(config: Config) -> Result<Self, OutOfMemory> {
+        let mut groups = Groups::default();
+        groups.set_broadcast(&config)?;
+        Ok(Self {
+            config,
+            phase: Phase::Idle,
+            next_sweep: Duration::ZERO,
+            changed: true,
+            faulty: false,
+            back_off: FIRST_BACK_OFF,
+            subnet: Subnet::default(),
+            found: Subnet::default(),
+            groups,
+            requests: Requests::new()?,
+            replies: VecDeque::new(),
+            events: VecDeque::new(),
+        })
+    }
+
+    /// Replaces the broadcast groups. No port is told, and members of the old ones are dropped.
+    pub fn set_broadcast(&mut self, broadcast: Option<Broadcast>) -> Result<(), OutOfMemory> {
+        self.config.broadcast = broadcast;
+        self.groups.set_broadcast(&self.config)
+    }
+
+    /// Asks for a sweep. An owner on a CA calls this when its own link changes.
+    pub fn link_changed(&mut self, now: Duration) {
+        self.changed = true;
+        self.next_sweep = self.next_sweep.min(now.saturating_add(HOLD_OFF));
+    }
+
+    /// Takes a MAD that has arrived for the manager, or that the local agent has answered.
+    pub fn receive(&mut self, now: Duration, datagram: &Datagram) {
+        let header = datagram.mad.header;
+        let answer = match (header.class().is_subnet_management(), header.method()) {
+            (true, Method::GET_RESP) => return self.complete(datagram.mad.as_ref()),
+            (true, Method::TRAP) => {
+                self.link_changed(now);
+                Mad { header: header.response(MadStatus::OK), ..datagram.mad }
+            }
+            (true, Method::GET | Method::SET) if header.attribute_id() == AttributeId::SM_INFO => {
+                self.sm_info(now, datagram.mad.into()).into()
+            }
+            (false, method) if header.class() == Class::SUBN_ADM && !method.is_response() => {
+                self.administer(datagram.lid, datagram.mad.into()).into()
+            }
+            _ => return,
+        };
+        memory::offer(&mut self.replies, BACKLOG, Datagram { mad: answer, ..*datagram });
+    }
+
+    /// The next MAD to send. Call it until it gives `None`, after every other call and at
+    /// [`Self::deadline`]. Directed SMPs have yet to pass [`ribs_wire::directed::send`].
+    pub fn poll(&mut self, now: Duration) -> Option<Datagram> {
+        self.faulty |= self.requests.expire(now);
+        while !self.requests.is_sweeping() && (self.phase != Phase::Idle || self.next_sweep <= now)
+        {
+            self.faulty |= self.next_phase(now).is_err();
+        }
+        // One block at a time, so that a retry cannot overwrite a later value.
+        while !self.requests.is_routing_multicast()
+            && let Some(block) = self.groups.take_stale_block()
+        {
+            self.faulty |= self.write_multicast_block(block).is_err();
+        }
+        if self.faulty && self.phase == Phase::Idle {
+            self.rest(now);
+        }
+
+        if let Some(smp) = self.requests.poll(now) {
+            return Some(Datagram { lid: lid::PERMISSIVE, qp: qp::SMI, mad: smp.into() });
+        }
+        // A new member may send as soon as it has its answer, so the tree comes first.
+        if self.requests.is_routing_multicast() { None } else { self.replies.pop_front() }
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        let sweep = (self.phase == Phase::Idle).then_some(self.next_sweep);
+        sweep.into_iter().chain(self.requests.deadline()).min()
+    }
+
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    fn report(&mut self, event: Event) {
+        memory::offer(&mut self.events, BACKLOG, event);
+    }
+
+    fn next_phase(&mut self, now: Duration) -> Result<(), OutOfMemory> {
+        match self.phase {
+            Phase::Idle => {
+                self.next_sweep = Duration::MAX;
+                if mem::take(&mut self.changed) || self.subnet.switches().next().is_none() {
+                    self.phase = Phase::Discover;
+                    return self.probe(None);
+                }
+                self.phase = Phase::Check;
+                for (index, _) in self.subnet.switches() {
+                    let get = Smp::get::<SwitchInfo>(0);
+                    self.requests.push(self.subnet.to_node(index, get), Purpose::Check)?;
+                }
+            }
+            Phase::Discover => {
+                // If memory runs out, the sweep ends here and the old subnet stays.
+                self.phase = Phase::Idle;
+                self.adopt_found()?;
+                self.phase = Phase::Route;
+                self.write_routes()?;
+            }
+            Phase::Route => {
+                self.phase = Phase::Address;
+                self.write_addresses()?;
+            }
+            Phase::Address => {
+                self.phase = Phase::Activate;
+                self.activate()?;
+            }
+            Phase::Check | Phase::Activate => {
+                if self.phase == Phase::Activate && !self.faulty {
+                    let switches = self.subnet.switches().count();
+                    let ca_ports = self.subnet.nodes.len() - switches;
+                    self.report(Event::SubnetUp { switches, ca_ports });
+                    self.back_off = FIRST_BACK_OFF;
+                }
+                self.rest(now);
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a sweep and plans the next.
+    fn rest(&mut self, now: Duration) {
+        let mut wait = self.config.sweep_period.max(FIRST_BACK_OFF);
+        if mem::take(&mut self.faulty) {
+            wait = wait.min(self.back_off);
+            self.back_off = wait.saturating_mul(2);
+            self.changed = true;
+        }
+        self.phase = Phase::Idle;
+        self.next_sweep = self.next_sweep.min(now.saturating_add(wait));
+    }
+
+    fn complete(&mut self, answer: &Smp) {
+        let Some(purpose) = self.requests.complete(answer) else { return };
+        let succeeded = answer.header.status() == MadStatus::OK;
+        self.faulty |= !succeeded;
+        match purpose {
+            _ if !succeeded => {}
+            Purpose::Check if answer.attribute::<SwitchInfo>().port_state_change() => {
+                self.link_changed(Duration::ZERO);
+            }
+            Purpose::Probe(from) => self.faulty |= self.found_node(from, answer).is_err(),
+            Purpose::Read(node) => self.faulty |= self.found_attribute(node, answer).is_err(),
+            Purpose::WritePort(end) => self.subnet.port_written(end, answer.attribute()),
+            Purpose::Check | Purpose::Write | Purpose::Multicast => {}
+        }
+    }
+
+    fn sm_info(&self, now: Duration, mut smp: Smp) -> Smp {
+        let info = SmInfo::ZERO
+            .with_guid(self.subnet.nodes.first().map(|node| node.guid).unwrap_or_default())
+            // A standby takes a count that has stopped for a master that has died.
+            .with_activity_count(now.as_millis() as u32)
+            .with_state(SmState::MASTER);
+        smp.set_attribute(&info);
+        smp.header = smp.header.response(match smp.header.method() {
+            Method::GET => MadStatus::OK,
+            _ => MadStatus::UNSUPPORTED_ATTRIBUTE,
+        });
+        smp
+    }
+}
