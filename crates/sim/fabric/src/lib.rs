@@ -1,1 +1,20 @@
 //! A simulated InfiniBand fabric.
+//!
+//! A [`Fabric`] is built from a [`Topology`]. It runs the switches, the built-in subnet manager on
+//! the first of them, and the agents of the CAs that no machine occupies. A card model holds a
+//! [`Cable`] for each of its ports. Links carry whole packets with their CRCs, at the link's rate;
+//! there is no flow control, and so no congestion.
+
+mod cable;
+mod capture;
+mod fabric;
+mod station;
+mod topology;
+
+pub use cable::{Cable, Verdict};
+pub use fabric::Fabric;
+pub use ribs_sm::{
+    agent::Link,
+    manager::{Broadcast, Config as ManagerConfig},
+};
+pub use topology::{CaSpec, Node, Topology, TopologyError};

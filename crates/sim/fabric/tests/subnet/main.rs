@@ -1,0 +1,5 @@
+//! The switches and the built-in manager, as hosts meet them.
+
+mod administration;
+mod rig;
+mod sweeps;
