@@ -114,3 +114,23 @@ fn only_multicast_addresses_and_known_join_states_are_accepted() {
         assert_eq!(bench.join(bench.client, 1, request), Err(Status::INVALID_PARAMETER));
     }
 }
+
+#[test]
+fn a_leave_that_gave_way_to_a_join_is_made_up_for_if_the_join_fails() {
+    for (leave_first, same_client) in [(true, true), (true, false), (false, false)] {
+        let mut bench = Bench::active();
+        let member = bench.client;
+        let joiner = if same_client { member } else { bench.open().0 };
+        bench.become_member(member, full_member(MGID));
+        if leave_first {
+            bench.leave(member, MGID).unwrap();
+        }
+        bench.join(joiner, 1, full_member(MGID)).unwrap();
+        if !leave_first {
+            bench.leave(member, MGID).unwrap();
+        }
+        let join = bench.run_for_one();
+        bench.answer(&join, MadStatus::SA_REQUEST_DENIED);
+        assert_eq!(summary(&bench.run()), [(Method::DELETE, 1)]);
+    }
+}

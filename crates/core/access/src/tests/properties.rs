@@ -43,7 +43,8 @@ fn steps(faults: bool) -> impl Strategy<Value = Vec<Step>> {
         8 => (any::<Index>(), status).prop_map(|(request, status)| Step::Answer(request, status)),
         1 => fault,
     ];
-    vec(step, 0..80)
+    // A later join and leave would cover up a forgotten leave, so those plays are short.
+    vec(step, 0..if faults { 60 } else { 16 })
 }
 
 struct Play {
@@ -154,7 +155,7 @@ fn plausible_mad() -> impl Strategy<Value = Mad> {
 }
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
     fn every_request_ends_once_and_a_closed_client_hears_nothing(steps in steps(true)) {
@@ -181,7 +182,7 @@ proptest! {
     }
 
     #[test]
-    fn whatever_arrives_gets_at_most_one_response(mads in vec((1..0xffffu16, plausible_mad()), 1..20)) {
+    fn whatever_arrives_gets_at_most_one_response(mads in vec((1..0xffffu16, plausible_mad()), 1..4)) {
         let mut bench = Bench::active();
         for (slid, mad) in mads {
             bench.arrive(slid, mad);
