@@ -1,4 +1,20 @@
 //! ribs IP over InfiniBand miniport.
+//!
+//! NDIS, the HCA and the access layer all call into one [`Port`], whose lock covers the data path.
+//! What has to block happens on the adapter's own thread, in [`control`].
 
-#![cfg_attr(not(test), no_std)]
+#![no_std]
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+extern crate alloc;
+
+mod control;
+mod miniport;
+mod port;
+mod receive;
+mod ring;
+mod send;
+mod settings;
+mod state;
+
+ribs_wdm::driver!(name: "ipoib", tag: b"Ripo", entry: ribs_ndis::register::<miniport::Ipoib>);

@@ -1,0 +1,274 @@
+//! The adapter's thread, which follows the port and the broadcast group and makes the queues.
+
+use core::time::Duration;
+
+use ibbus::{
+    Status,
+    upper::{self, Client, Group, GroupRequest, JoinState, PortAttributes},
+    verbs::{Pd, Qp, QpCapacity, QpChange, QpKind, QpRequest, QpState},
+};
+use ribs_ipoib::{Attachment, Link, Outage, Request};
+use ribs_wdm::{Dispatch, Passive, info, time, warn};
+use ribs_wire::{Gid, ipoib::Mac};
+use triomphe::Arc;
+
+use crate::{port::Port, ring, settings::Settings, state::Queues};
+
+/// A send that the HCA sits on for this long, or at most twice as long, has stalled.
+const STALL: Duration = Duration::from_secs(5);
+/// Of requests about the group. No path query has it.
+const GROUP_TOKEN: u64 = u64::MAX;
+
+/// Where on the fabric the port is.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Place {
+    port: PortAttributes,
+    pkey_index: u16,
+}
+
+/// The thread's share of the HCA's objects. They outlast the link, so that the QPN stays the same.
+struct Endpoint {
+    qp: Qp,
+    pd: Pd,
+    pkey_index: u16,
+    qkey: u32,
+    /// The MLID under which the QP is attached to the group.
+    attached: Option<u16>,
+}
+
+pub struct Control {
+    port: Arc<Port>,
+    edge: upper::Interface,
+    settings: Settings,
+    mac: Mac,
+    mgid: Gid,
+    link: Link,
+    place: Place,
+    endpoint: Option<Endpoint>,
+    /// What the data path, NDIS and the log were last told.
+    reported: Option<Result<(Group, Place), Outage>>,
+    /// When to look for a stall, and the oldest send at the last look.
+    watch: (Duration, Option<u64>),
+}
+
+impl Control {
+    pub fn new(port: Arc<Port>, edge: upper::Interface, settings: Settings, mac: Mac) -> Self {
+        Self {
+            mgid: Gid::ipoib_broadcast(edge.pkey()),
+            port,
+            edge,
+            settings,
+            mac,
+            link: Link::default(),
+            place: Place::default(),
+            endpoint: None,
+            reported: None,
+            watch: (Duration::ZERO, None),
+        }
+    }
+
+    /// Returns once the port is stopped, without waiting for the fabric.
+    pub fn run(mut self, passive: &Passive) {
+        while let Some(Some(mail)) =
+            self.port.with(|state, _| (!state.stopped).then(|| state.mail.collect()))
+        {
+            if mail.overloaded {
+                let port = &self.port;
+                Dispatch::raise(|dispatch| port.poll(dispatch, true));
+            }
+            let now = time::now();
+            if let Some(answer) = mail.group {
+                self.link.answered(answer, now);
+            }
+            if let Some(status) = mail.failure.or_else(|| self.stalled(now)) {
+                self.fail(passive, status, now);
+            }
+            if mail.port_changed {
+                self.read_port();
+            }
+            if let Err(status) = self.follow_link(passive) {
+                self.fail(passive, status, now);
+                continue;
+            }
+            self.ask(now);
+            let watch = self.endpoint.as_ref().map(|_| self.watch.0);
+            match self.link.deadline().into_iter().chain(watch).min() {
+                Some(deadline) => {
+                    _ = self.port.wake.wait_for(passive, deadline.saturating_sub(now))
+                }
+                None => self.port.wake.wait(passive),
+            }
+        }
+        self.destroy_queues(passive);
+        drop(self.port.with(|state, _| state.client.take()));
+    }
+
+    fn client<R>(&self, call: impl FnOnce(&Client) -> ibbus::Result<R> + Send) -> ibbus::Result<R> {
+        let usable =
+            self.port.with(|state, _| state.client.as_ref().filter(|_| !state.hca_lost).map(call));
+        usable.flatten().unwrap_or(Err(Status::LOST))
+    }
+
+    fn read_port(&mut self) {
+        let (number, pkey) = (self.edge.port(), self.edge.pkey());
+        let found = self.client(|client| {
+            client.cancel(GROUP_TOKEN);
+            Ok((client.query_port(number)?, client.find_pkey(number, pkey).ok()))
+        });
+        if let Ok((port, Some(entry))) = found {
+            self.place = Place { port, pkey_index: entry.index };
+        }
+        let in_partition = matches!(found, Ok((_, Some(_))));
+        self.link.port_changed(found.map(|(port, _)| port).map_err(Outage::Hca), in_partition);
+    }
+
+    /// Makes the request that is due. A refusal is an answer like any other.
+    fn ask(&mut self, now: Duration) {
+        let Some(kind) = self.link.request(now) else { return };
+        let request = GroupRequest {
+            port: self.edge.port(),
+            pkey: self.edge.pkey(),
+            mgid: self.mgid.0,
+            patience: self.settings.patience,
+            join_state: JoinState::FULL,
+            create_like: None,
+        };
+        let asked = self.client(|client| match kind {
+            Request::Join => client.join(GROUP_TOKEN, &request),
+            Request::Query => client.query_group(GROUP_TOKEN, &request),
+        });
+        if let Err(status) = asked {
+            self.port.with(|state, _| state.mail.post().group = Some(Err(status)));
+        }
+    }
+
+    fn stalled(&mut self, now: Duration) -> Option<Status> {
+        let (due, before) = self.watch;
+        if now < due {
+            return None;
+        }
+        let oldest = self.port.with(|state, _| state.sender.ring.oldest()).flatten();
+        self.watch = (now.saturating_add(STALL), oldest);
+        (oldest.is_some() && oldest == before).then_some(Status::TIMEOUT)
+    }
+
+    fn fail(&mut self, passive: &Passive, status: Status, now: Duration) {
+        self.destroy_queues(passive);
+        self.link.failed(status, now);
+    }
+
+    /// Brings the data path, NDIS and the log in line with the link.
+    fn follow_link(&mut self, passive: &Passive) -> ibbus::Result {
+        let state = self.link.state().map(|group| (group, self.place));
+        if self.reported == Some(state) {
+            return Ok(());
+        }
+        let (number, mac, mgid) = (self.edge.port(), self.mac, self.mgid);
+        match state {
+            Ok((group, Place { port, .. })) => {
+                let qpn = self.bring_up(passive, &group)?;
+                let (lid, mtu) = (port.lid, group.path.mtu);
+                info!("port {number} ({mac}): joined {mgid} as LID {lid}, QPN {qpn:#x}, MTU {mtu}");
+                self.port.adapter().indicate_link(Some(u64::from(port.rate) * 1_000_000));
+            }
+            Err(outage) => {
+                self.bring_down();
+                match outage {
+                    Outage::Joining => {}
+                    Outage::NoLink | Outage::NoSubnetManager => {
+                        info!("port {number} ({mac}): disconnected: {outage}");
+                    }
+                    _ => warn!("port {number} ({mac}): disconnected: {outage}"),
+                }
+                if matches!(outage, Outage::GroupTooFast { .. } | Outage::GroupMtuTooLarge { .. }) {
+                    // A lenient subnet manager may have let the port in.
+                    _ = self.client(|client| client.leave(number, &mgid.0));
+                }
+                if matches!(self.reported, Some(Ok(_))) {
+                    self.port.adapter().indicate_link(None);
+                }
+            }
+        }
+        self.reported = Some(state);
+        Ok(())
+    }
+
+    /// Returns the QPN.
+    fn bring_up(&mut self, passive: &Passive, group: &Group) -> ibbus::Result<u32> {
+        let keys = (self.place.pkey_index, group.qkey);
+        if self.endpoint.as_ref().is_none_or(|old| (old.pkey_index, old.qkey) != keys) {
+            self.destroy_queues(passive);
+            self.create_queues(passive, group.qkey)?;
+        }
+        let Endpoint { qp, pd, attached, .. } = self.endpoint.as_mut().ok_or(Status::LOST)?;
+        let mlid = group.path.address.dlid;
+        if let Some(old) = attached.take_if(|old| *old != mlid) {
+            qp.detach(passive, &self.mgid.0, old)?;
+        }
+        if attached.is_none() {
+            qp.attach(passive, &self.mgid.0, mlid)?;
+            *attached = Some(mlid);
+        }
+        let attachment = Attachment {
+            gid: Gid(self.place.port.gid),
+            lid: self.place.port.lid,
+            qpn: qp.info().number,
+            broadcast: pd.make_address(&group.path.address)?,
+        };
+        self.port.with(|state, done| {
+            state.interface.attach(attachment);
+            state.mtu = Some(group.path.mtu);
+            state.transmit(done);
+        });
+        Ok(attachment.qpn)
+    }
+
+    fn bring_down(&self) {
+        self.port.with(|state, done| {
+            state.interface.detach();
+            state.mtu = None;
+            state.transmit(done);
+        });
+    }
+
+    fn create_queues(&mut self, passive: &Passive, qkey: u32) -> ibbus::Result {
+        let (hca, pkey_index) = (self.edge.hca(), self.place.pkey_index);
+        let Settings { sends, receives, .. } = self.settings;
+        let port = self.port.clone();
+        #[expect(unsafe_code, reason = "the edge's contract gives the IRQL")]
+        // SAFETY: a CQ's handler is called at DISPATCH_LEVEL.
+        let handler = move || port.poll(&unsafe { Dispatch::assume() }, false);
+
+        let pd = hca.alloc_pd(passive)?;
+        let cq = hca.create_cq(passive, sends + receives, handler)?;
+        let capacity =
+            QpCapacity { sends, receives, send_segments: ring::segments(hca), receive_segments: 1 };
+        let request = QpRequest { kind: QpKind::UD, port: self.edge.port(), capacity };
+        let (qp, sends, receives) = pd.create_qp(passive, &cq, &cq, &request)?;
+        for state in [QpState::INIT, QpState::READY_TO_RECEIVE, QpState::READY_TO_SEND] {
+            qp.modify(passive, &QpChange { state, pkey_index, qkey })?;
+        }
+
+        let queues = Queues { sends, receives, cq, pd: pd.clone(), qpn: qp.info().number, qkey };
+        self.endpoint = Some(Endpoint { qp, pd, pkey_index, qkey, attached: None });
+        let port = &self.port;
+        port.with(|state, _| {
+            state.queues = Some(queues);
+            state.replenish();
+        });
+        Dispatch::raise(|dispatch| port.poll(dispatch, false));
+        Ok(())
+    }
+
+    fn destroy_queues(&mut self, _: &Passive) {
+        self.bring_down();
+        drop(self.port.with(|state, _| state.queues.take()));
+        self.endpoint = None;
+        // Only now has the HCA stopped reading and writing.
+        self.port.with(|state, done| {
+            state.sender.reclaim(done);
+            state.receiver.reclaim();
+            state.mail.forget_failure();
+        });
+    }
+}

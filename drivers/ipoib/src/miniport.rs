@@ -1,0 +1,152 @@
+//! The adapter, as NDIS sees it.
+
+use core::{ffi::CStr, task::Poll};
+
+use ibbus::upper;
+use ribs_ipoib::{Filter, Interface, mac_of};
+use ribs_ndis::{
+    Adapter, Chain, Description, Miniport, PacketFilter, ReceiveList, SendList, Statistics,
+};
+use ribs_wdm::{Passive, Result, SpinLock, Thread, error, info};
+use ribs_wire::{
+    Guid,
+    ipoib::{IpoibHeader, Mac},
+};
+use triomphe::Arc;
+
+use crate::{
+    control::Control,
+    port::{Listener, Port},
+    receive::Receiver,
+    ring::Ring,
+    send::Sender,
+    settings::Settings,
+    state::State,
+};
+
+/// The MTU of nearly every broadcast group, assumed until the port is in one.
+const USUAL_MTU: u16 = 2048;
+
+pub struct Ipoib {
+    port: Arc<Port>,
+    edge: upper::Interface,
+    settings: Settings,
+    mac: Mac,
+    /// The link's, as it was when NDIS last let it change.
+    mtu: SpinLock<u16>,
+    control: SpinLock<Option<Thread>>,
+}
+
+const fn version(part: &str) -> u8 {
+    match u8::from_str_radix(part, 10) {
+        Ok(number) => number,
+        Err(_) => u8::MAX,
+    }
+}
+
+impl Miniport for Ipoib {
+    const NAME: &CStr = c"ribs IP over InfiniBand";
+    const VERSION: (u8, u8) =
+        (version(env!("CARGO_PKG_VERSION_MAJOR")), version(env!("CARGO_PKG_VERSION_MINOR")));
+    const MULTICAST_ADDRESSES: usize = Filter::MULTICAST_ADDRESSES;
+
+    fn new(passive: &Passive, adapter: Adapter) -> Result<Self> {
+        let settings = Settings::read(passive, &adapter)?;
+        let edge = (adapter.pdo(passive).upper_edge(passive))
+            .inspect_err(|status| error!("ibbus refused its upper edge: {status}"))?;
+        let (guid, pkey) = (Guid(edge.port_guid()), edge.pkey());
+        let mac = mac_of(guid, pkey);
+        info!("port {} ({mac}): GUID {guid}, P_Key {pkey:#06x}", edge.port());
+
+        let port = Port::new(adapter)?;
+        let client = edge.open(passive, Listener(port.clone()))?;
+        let largest = client.query_port(edge.port())?.max_mtu.max(USUAL_MTU);
+        let ready = port.clone();
+        let ready = move || ready.mapping_ready();
+        port.open(State::new(
+            &edge,
+            client,
+            settings.patience,
+            Interface::new(guid, pkey)?,
+            Sender::new(Ring::new(passive, edge.hca(), settings.sends, largest, ready)?),
+            Receiver::new(passive, edge.hca(), port.adapter(), settings.receives, largest)?,
+        ));
+        let (mtu, control) = (SpinLock::new(USUAL_MTU), SpinLock::new(None));
+        Ok(Self { port, edge, settings, mac, mtu, control })
+    }
+
+    fn start(&self, passive: &Passive) -> Result {
+        let control = Control::new(self.port.clone(), self.edge.clone(), self.settings, self.mac);
+        let thread = Thread::spawn(passive, |passive| control.run(passive))?;
+        self.control.with(|control| *control = Some(thread));
+        Ok(())
+    }
+
+    fn stop(&self, _: &Passive) {
+        self.port.stop();
+        drop(self.control.with(Option::take));
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.port.with(|state, _| state.stopped).unwrap_or(true)
+    }
+
+    fn restart(&self, _: &Passive) {
+        if let Some(link) = self.port.restart() {
+            self.mtu.with(|mtu| *mtu = link);
+        }
+    }
+
+    fn pause(&self, _: &Passive) -> Poll<()> {
+        self.port.pause()
+    }
+
+    fn send(&self, lists: Chain<SendList>) {
+        self.port.send(lists);
+    }
+
+    fn cancel_sends(&self, id: usize) {
+        self.port.with(|state, done| state.cancel(id, done));
+    }
+
+    fn returned(&self, lists: Chain<ReceiveList>) {
+        self.port.returned(lists);
+    }
+
+    fn description(&self) -> Description {
+        Description {
+            mac: self.mac.0,
+            mtu: u32::from(self.mtu.with(|mtu| *mtu))
+                .saturating_sub(size_of::<IpoibHeader>() as u32),
+            send_depth: self.settings.sends,
+            receive_depth: self.settings.receives,
+        }
+    }
+
+    fn statistics(&self) -> Statistics {
+        self.port.with(|state, _| state.statistics()).unwrap_or_default()
+    }
+
+    fn set_packet_filter(&self, wanted: PacketFilter) {
+        let wants = |kind| wanted.intersects(kind | PacketFilter::PROMISCUOUS);
+        self.port.with(|state, _| {
+            let filter = &mut state.interface.filter;
+            filter.unicast = wants(PacketFilter::DIRECTED);
+            filter.broadcast = wants(PacketFilter::BROADCAST);
+            filter.listed_multicast = wants(PacketFilter::MULTICAST);
+            filter.all_multicast = wants(PacketFilter::ALL_MULTICAST);
+        });
+    }
+
+    fn set_multicast_list(&self, addresses: &[[u8; 6]]) {
+        self.port.with(|state, _| state.interface.filter.set_list(addresses));
+    }
+}
+
+impl Drop for Ipoib {
+    fn drop(&mut self) {
+        self.port.stop();
+        drop(self.control.get_mut().take());
+        self.port.close();
+    }
+}

@@ -1,0 +1,181 @@
+//! The lock around an adapter's [`State`], and the calls to NDIS that have to be made outside it.
+
+use core::{
+    mem,
+    sync::atomic::{AtomicUsize, Ordering},
+    task::Poll,
+};
+
+use ibbus::upper::{Group, Handler, Path};
+use ribs_ndis::{Adapter, Chain, Completed, ReceiveList, SendList};
+use ribs_wdm::{Dispatch, Event, Result, SpinLock, shared};
+use triomphe::Arc;
+
+use crate::state::{Polled, State};
+
+/// Batches of completions in one DPC. The adapter's thread takes over from there.
+const BATCHES_AT_ONCE: usize = 8;
+
+pub struct Port {
+    adapter: Adapter,
+    /// Holds callbacks that refer to the port, so it has to be closed.
+    state: SpinLock<Option<State>>,
+    /// What a pause waits for: one while the adapter runs, and one for each send, indicated frame
+    /// and indication that is under way. It grows only under the lock, while the adapter runs.
+    busy: AtomicUsize,
+    /// Tells the adapter's thread that it has mail.
+    pub wake: Event,
+}
+
+impl Port {
+    pub fn new(adapter: Adapter) -> Result<Arc<Self>> {
+        let (state, busy) = (SpinLock::new(None), AtomicUsize::new(0));
+        shared(Self { adapter, state, busy, wake: Event::synchronization()? })
+    }
+
+    pub fn adapter(&self) -> &Adapter {
+        &self.adapter
+    }
+
+    pub fn open(&self, state: State) {
+        self.state.with(|slot| *slot = Some(state));
+    }
+
+    /// Frees everything, at `PASSIVE_LEVEL`.
+    pub fn close(&self) {
+        drop(self.state.with(Option::take));
+    }
+
+    /// Runs `f` under the lock if the port is open, then completes the sends that it finished.
+    #[inline]
+    pub fn with<R>(&self, f: impl FnOnce(&mut State, &mut Completed) -> R + Send) -> Option<R> {
+        let mut done = Completed::default();
+        let (result, mail) = self.state.with(|state| {
+            let state = state.as_mut()?;
+            Some((f(state, &mut done), state.mail.take_news()))
+        })?;
+        if mail {
+            self.wake.set();
+        }
+        let count = done.count();
+        self.adapter.complete(done);
+        self.release(count);
+        Some(result)
+    }
+
+    /// The adapter may be halted as soon as this has counted down to zero.
+    #[inline]
+    fn release(&self, count: usize) {
+        if count > 0 && self.busy.fetch_sub(count, Ordering::AcqRel) == count {
+            self.adapter.pause_complete();
+        }
+    }
+
+    /// Returns the link's MTU, if it is up.
+    pub fn restart(&self) -> Option<u16> {
+        self.with(|state, done| {
+            self.busy.fetch_add(1, Ordering::Relaxed);
+            state.running = true;
+            state.transmit(done);
+            state.mtu
+        })?
+    }
+
+    pub fn pause(&self) -> Poll<()> {
+        self.with(|state, done| {
+            state.running = false;
+            state.transmit(done);
+        });
+        if self.busy.fetch_sub(1, Ordering::AcqRel) == 1 { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// Refuses all further work, and tells the adapter's thread to finish.
+    pub fn stop(&self) {
+        self.with(|state, done| {
+            state.stopped = true;
+            state.transmit(done);
+        });
+        self.wake.set();
+    }
+
+    #[inline]
+    pub fn send(&self, lists: Chain<SendList>) {
+        let mut refused = Completed::default();
+        self.with(|state, done| match state.refusal().filter(|_| !state.running) {
+            Some(status) => lists.for_each(|list| state.sender.refuse(list, status, &mut refused)),
+            None => {
+                self.busy.fetch_add(lists.len(), Ordering::Relaxed);
+                state.sender.backlog.append(lists);
+                state.transmit(done);
+            }
+        });
+        self.adapter.complete(refused);
+    }
+
+    pub fn mapping_ready(&self) {
+        self.with(|state, done| {
+            state.sender.ring.awaiting_mapping = false;
+            state.transmit(done);
+        });
+    }
+
+    #[inline]
+    pub fn returned(&self, lists: Chain<ReceiveList>) {
+        let count = lists.len();
+        self.with(|state, _| state.take_back(lists));
+        self.release(count);
+    }
+
+    /// Works through the CQ and arms it. Only one processor does so at a time, which keeps frames
+    /// in order; `resuming` is for the thread to which that duty was handed.
+    pub fn poll(&self, dispatch: &Dispatch, resuming: bool) {
+        for batch in 0..BATCHES_AT_ONCE {
+            let polled = self.with(|state, done| {
+                if mem::replace(&mut state.polling, true) && batch == 0 && !resuming {
+                    return None;
+                }
+                let polled = state.poll(done);
+                state.polling = polled.is_some();
+                match &polled {
+                    Some(Polled { frames, scarce }) if !frames.is_empty() => {
+                        let kept = if *scarce { 0 } else { frames.len() };
+                        self.busy.fetch_add(1 + kept, Ordering::Relaxed);
+                    }
+                    _ => {}
+                }
+                polled
+            });
+            match polled.flatten() {
+                None => return,
+                Some(Polled { frames, .. }) if frames.is_empty() => continue,
+                Some(Polled { frames, scarce: false }) => self.adapter.indicate(dispatch, frames),
+                Some(Polled { mut frames, scarce: true }) => {
+                    self.adapter.lend(dispatch, &mut frames);
+                    self.with(|state, _| state.take_back(frames));
+                }
+            }
+            self.release(1);
+        }
+        self.with(|state, _| state.mail.post().overloaded = true);
+    }
+}
+
+/// Hears from the access layer.
+pub struct Listener(pub Arc<Port>);
+
+impl Handler for Listener {
+    fn event(&self, event: ibbus::Event) {
+        self.0.with(|state, _| state.event(event));
+    }
+
+    fn path(&self, token: u64, path: ibbus::Result<&Path>) {
+        self.0.with(|state, done| {
+            state.path_found(token, path);
+            state.transmit(done);
+        });
+    }
+
+    fn group(&self, _token: u64, group: ibbus::Result<&Group>) {
+        self.0.with(|state, _| state.mail.post().group = Some(group.copied()));
+    }
+}

@@ -1,0 +1,182 @@
+//! Sends on their way from NDIS into the [`Ring`], and out of it to their completion.
+
+use core::{mem, task::Poll};
+
+use ribs_ipoib::{Dropped, Interface};
+use ribs_ndis::{Chain, Completed, SendList, SendStatus, Traffic};
+use ribs_wire::ipoib::Mac;
+
+use crate::{
+    ring::{Failure, Ring, Step},
+    state::Queues,
+};
+
+/// The send whose frames are entering the ring.
+struct Current {
+    list: SendList,
+    /// The bytes of the frame's data that earlier fragments have carried.
+    fragmented: usize,
+    /// Whether any of it has entered the ring.
+    started: bool,
+    status: SendStatus,
+}
+
+pub struct Sender {
+    /// Sends that wait for room.
+    pub backlog: Chain<SendList>,
+    pub traffic: Traffic,
+    current: Option<Current>,
+    pub ring: Ring,
+}
+
+impl Sender {
+    pub fn new(ring: Ring) -> Self {
+        Self { backlog: Chain::default(), traffic: Traffic::default(), current: None, ring }
+    }
+
+    /// Fills the ring from the backlog, and posts it all at once. After a failure the datagrams
+    /// count as posted until [`Self::reclaim`].
+    #[inline]
+    pub fn pump(
+        &mut self,
+        interface: &mut Interface<SendList>,
+        queues: &mut Queues,
+        mtu: u16,
+        done: &mut Completed,
+    ) -> ibbus::Result {
+        let key = queues.pd.local_key();
+        while let Some(mut current) = self.current.take().or_else(|| self.start_next()) {
+            match self.advance(&mut current, interface, key, mtu.into()) {
+                Poll::Pending => {
+                    self.current = Some(current);
+                    break;
+                }
+                Poll::Ready(None) => self.finish(current, done),
+                Poll::Ready(Some(neighbour)) => {
+                    if let Err(list) = interface.neighbours.hold(neighbour, current.list) {
+                        self.refuse(list, SendStatus::Resources, done);
+                    }
+                }
+            }
+        }
+        // It must not take a slot that a frame has been mapped for.
+        if self.current.is_none()
+            && self.ring.has_room()
+            && let Some((target, arp)) = interface.announcement()
+        {
+            self.ring.push_arp(target, &arp, key);
+        }
+        self.ring.post(queues)
+    }
+
+    #[inline]
+    fn start_next(&mut self) -> Option<Current> {
+        let list = self.backlog.next()?;
+        Some(Current { list, fragmented: 0, started: false, status: SendStatus::Success })
+    }
+
+    /// Puts the rest of a send in the ring. Ready with the neighbour whose path it has to wait for,
+    /// if there is one.
+    #[inline]
+    fn advance(
+        &mut self,
+        current: &mut Current,
+        interface: &mut Interface<SendList>,
+        key: u32,
+        mtu: usize,
+    ) -> Poll<Option<Mac>> {
+        while let Some(frame) = current.list.frame() {
+            if !self.ring.has_room() {
+                return Poll::Pending;
+            }
+            match self.ring.push(frame, current.fragmented, interface, key, mtu) {
+                Ok(Step::Wait) => return Poll::Pending,
+                Ok(step) => {
+                    current.started = true;
+                    if let Step::Part(fragmented) = step {
+                        current.fragmented = fragmented;
+                        continue;
+                    } else if let Step::Replaced = step {
+                        self.traffic.discards += 1;
+                        current.status = SendStatus::Failure;
+                    }
+                }
+                Err(failure) => {
+                    self.ring.unmap_next();
+                    let Traffic { errors, discards, .. } = &mut self.traffic;
+                    let (counter, status) = match failure {
+                        Failure::Dropped(Dropped::Unresolved(mac)) if !current.started => {
+                            return Poll::Ready(Some(mac));
+                        }
+                        Failure::Dropped(Dropped::Malformed) => (errors, SendStatus::Failure),
+                        Failure::Dropped(_) => (discards, SendStatus::Failure),
+                        Failure::TooLong => (errors, SendStatus::InvalidLength),
+                        Failure::Unreadable => (discards, SendStatus::Resources),
+                    };
+                    *counter += 1;
+                    current.status = status;
+                }
+            }
+            current.fragmented = 0;
+            current.list.advance();
+        }
+        Poll::Ready(None)
+    }
+
+    /// Completes a send now, or with the last of its datagrams if the HCA may still read them.
+    #[inline]
+    fn finish(&mut self, Current { list, started, status, .. }: Current, done: &mut Completed) {
+        match self.ring.newest().filter(|_| started) {
+            Some(slot) => slot.send = Some((list, status)),
+            None => done.push(list, status),
+        }
+    }
+
+    /// Discards a send that has no datagram in the ring.
+    pub fn refuse(&mut self, mut list: SendList, status: SendStatus, done: &mut Completed) {
+        self.discard_rest(&mut list);
+        done.push(list, status);
+    }
+
+    fn discard_rest(&mut self, list: &mut SendList) {
+        while list.frame().is_some() {
+            self.traffic.discards += 1;
+            list.advance();
+        }
+    }
+
+    /// Refuses all that has not entered the ring, except a frame that is being mapped.
+    pub fn abort(&mut self, status: SendStatus, done: &mut Completed) {
+        if let Some(mut current) = self.current.take_if(|_| !self.ring.awaiting_mapping) {
+            self.ring.unmap_next();
+            self.discard_rest(&mut current.list);
+            self.finish(Current { status, ..current }, done);
+        }
+        for list in mem::take(&mut self.backlog) {
+            self.refuse(list, status, done);
+        }
+    }
+
+    /// The HCA has sent every datagram up to `id`.
+    #[inline]
+    pub fn sent(&mut self, id: u64, done: &mut Completed) {
+        while let Some(slot) = self.ring.retire(id) {
+            if let Some((destination, size)) = slot.frame.take() {
+                self.traffic.count(destination.0, size);
+            }
+            if let Some((list, status)) = slot.send.take() {
+                done.push(list, status);
+            }
+        }
+    }
+
+    /// Fails the datagrams of a QP that has been destroyed.
+    pub fn reclaim(&mut self, done: &mut Completed) {
+        while let Some(slot) = self.ring.retire(u64::MAX) {
+            self.traffic.errors += u64::from(slot.frame.take().is_some());
+            if let Some((list, _)) = slot.send.take() {
+                done.push(list, SendStatus::Failure);
+            }
+        }
+    }
+}
