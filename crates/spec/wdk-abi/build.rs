@@ -39,10 +39,11 @@ fn main() {
         let importable = row[2].ends_with("import") || row[2] == "data";
         let on_windows_10 = row[8].split(',').any(|source| ["wdklib", "mingw"].contains(&source));
         let routine = format!(
-            "Routine {{ module: {:?}, exported: {}, irql_min: {:?}, irql_max: {:?}, \
+            "Routine {{ module: {:?}, exported: {}, is_data: {}, irql_min: {:?}, irql_max: {:?}, \
              documented_irql_max: {:?} }}",
             row[1],
             importable && on_windows_10,
+            row[2] == "data",
             irql(row[4]),
             irql(row[5]),
             irql(row[7]),

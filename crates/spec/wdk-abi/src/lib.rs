@@ -30,6 +30,8 @@ pub struct Routine {
     pub module: &'static str,
     /// Whether a driver can import it on Windows 10 2004; macros and inlines cannot be imported.
     pub exported: bool,
+    /// Whether it is a variable, such as `IoFileObjectType`.
+    pub is_data: bool,
     /// From the header's annotations; `None` where they are absent or conditional.
     pub irql_min: Option<u8>,
     /// From the header's annotations; `None` where they are absent or conditional.
