@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 /// The top of the checkout.
 pub fn root() -> PathBuf {
@@ -27,6 +28,20 @@ pub fn cargo(command: &str) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.current_dir(root()).env("CARGO_TARGET_DIR", target()).arg(command);
     cargo
+}
+
+/// The name and folder of each package of the workspace, and of all that they use if `deep`.
+pub fn packages(deep: bool) -> Result<Vec<(String, PathBuf)>> {
+    let scope = (!deep).then_some("--no-deps");
+    let metadata = cargo("metadata").arg("--format-version=1").args(scope).text()?;
+    let metadata: Value = serde_json::from_str(&metadata)?;
+    let describe = |package: &Value| {
+        let folder = Path::new(package["manifest_path"].as_str()?).parent()?;
+        Some((package["name"].as_str()?.into(), folder.into()))
+    };
+    let packages =
+        metadata["packages"].as_array().and_then(|all| all.iter().map(describe).collect());
+    packages.context("`cargo metadata` gave no list of packages")
 }
 
 /// Announces a step, in the same columns as Cargo does.
@@ -49,6 +64,11 @@ pub fn lock(folder: &Path) -> Result<File> {
     }
     .with_context(|| format!("cannot lock {}", path.display()))?;
     Ok(file)
+}
+
+/// Reads a file, naming it on failure.
+pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Reads a text file, naming it on failure.

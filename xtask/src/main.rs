@@ -1,10 +1,14 @@
 //! Builds, signs, tests and demonstrates ribs.
 
+mod abi;
 mod host;
 mod kit;
+mod package;
 mod setup;
+mod sim;
+mod test;
 
-use std::process::ExitCode;
+use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -15,6 +19,25 @@ use crate::{host::Run, kit::Kit};
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build and sign the drivers, and ping between two simulated machines that run them
+    Demo {
+        /// Options of `ribs-sim demo`
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        args: Vec<OsString>,
+    },
+    /// Check the format, run the lints, and run every test
+    Test {
+        /// Run only the tests whose names contain this, and no lints
+        filter: Option<String>,
+    },
+    /// Write signed driver packages to dist/
+    Package(package::Options),
+    /// Build what is stale, then run `ribs-sim ARGS` at the top of the checkout
+    #[command(disable_help_flag = true)]
+    Sim {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        args: Vec<OsString>,
+    },
     /// Install the system packages that building and testing need
     Setup {
         /// Only list what is missing, and the command that installs it
@@ -28,10 +51,20 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         args: Vec<String>,
     },
+    /// Rewrite the ABI figures from full measurements, keeping those that the source mentions
+    Abi {
+        /// A folder with tables like those in crates/spec/wdk-abi/figures
+        measurements: PathBuf,
+    },
 }
 
 fn run(task: Task) -> Result<ExitCode> {
     match task {
+        Task::Demo { args } => return sim::demo(&args),
+        Task::Test { filter } => test::run(filter.as_deref())?,
+        Task::Package(options) => package::run(&options)?,
+        Task::Sim { args } => return sim::run(&args),
+        Task::Abi { measurements } => abi::run(&measurements)?,
         Task::Setup { check: true } => setup::check()?,
         Task::Setup { check: false } => setup::install(setup::Purpose::ALL)?,
         Task::Cargo { command, args } => {

@@ -7,10 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 use super::part;
-use crate::host::{self, Run};
+use crate::host;
 
 /// In a file, replace every occurrence of a text with another.
 type Edit = (&'static str, &'static str, &'static str);
@@ -54,12 +53,8 @@ pub fn prepare() -> Result<Vec<PathBuf>> {
 
 /// Where Cargo has unpacked a crate.
 fn source(name: &str) -> Result<PathBuf> {
-    let metadata = host::cargo("metadata").arg("--format-version=1").text()?;
-    let metadata: Value = serde_json::from_str(&metadata)?;
-    let mut packages = metadata["packages"].as_array().into_iter().flatten();
-    let package = packages.find(|package| package["name"] == name);
-    let folder = package.and_then(|found| Path::new(found["manifest_path"].as_str()?).parent());
-    Ok(folder.with_context(|| format!("the workspace does not use {name}"))?.into())
+    let package = host::packages(true)?.into_iter().find(|(own, _)| own == name);
+    Ok(package.with_context(|| format!("the workspace does not use {name}"))?.1)
 }
 
 fn patch(source: &Path, edits: &[Edit], copy: &Path) -> Result<()> {

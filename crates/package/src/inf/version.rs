@@ -1,6 +1,6 @@
 //! The `DriverVer` directive.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use super::syntax::Entry;
 use crate::error::Fault;
@@ -15,6 +15,21 @@ pub struct DriverVer {
 }
 
 impl DriverVer {
+    /// Moments at least this far apart get different versions from [`Self::at`].
+    pub const RESOLUTION: Duration = Duration::from_secs(2);
+
+    /// The version of a build of release `major.minor` at a moment since 1970: its date in UTC, and
+    /// `major.minor.days.time`. `None` if the moment is too far off.
+    pub fn at([major, minor]: [u16; 2], moment: Duration) -> Option<Self> {
+        const DAY: u64 = 24 * 60 * 60;
+
+        let date = der::DateTime::from_unix_duration(moment).ok()?;
+        let days = (moment.as_secs() / DAY).try_into().ok()?;
+        let time = (moment.as_secs() % DAY / Self::RESOLUTION.as_secs()) as u16;
+        let version = [major, minor, days, time];
+        Some(Self { year: date.year(), month: date.month(), day: date.day(), version })
+    }
+
     pub(super) fn read(entry: &Entry) -> Result<Self, Fault> {
         Self::parse(entry.field(0), entry.field(1)).ok_or_else(|| {
             entry.fault("DriverVer is written mm/dd/yyyy,w.x.y.z, each part below 65535")

@@ -1,0 +1,197 @@
+//! Turns the drivers and `inf/` into signed packages.
+
+mod identity;
+
+use std::{
+    fs,
+    hash::{DefaultHasher, Hash, Hasher},
+    io::{Cursor, Write},
+    path::{Path, PathBuf},
+    time::UNIX_EPOCH,
+};
+
+use anyhow::{Context, Result};
+use ribs_package::{
+    CERTIFICATE_FILE, Package, Signer,
+    inf::{DriverVer, Inf},
+    rules,
+};
+use zip::{ZipWriter, write::SimpleFileOptions};
+
+use crate::{
+    host::{self, Run, step},
+    kit::{Kit, TARGET},
+};
+
+const ZIP_FILE: &str = "ribs.zip";
+
+/// The name and contents of a file.
+type File = (String, Vec<u8>);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Build with debug assertions and overflow checks, and little optimisation
+    #[arg(long)]
+    debug: bool,
+    /// Sign with this certificate (PEM or DER) in place of the test one; issuers may follow it
+    #[arg(long, value_name = "FILE")]
+    cert: Option<PathBuf>,
+    /// Its unencrypted RSA key (PEM), if the certificate's file does not hold it
+    #[arg(long, value_name = "FILE", requires = "cert")]
+    key: Option<PathBuf>,
+}
+
+pub fn dist() -> PathBuf {
+    host::root().join("dist")
+}
+
+/// Writes `dist/` anew, with a higher version than any before.
+pub fn run(options: &Options) -> Result<()> {
+    let signer = match &options.cert {
+        Some(cert) => Signer::load(cert, options.key.as_ref().unwrap_or(cert))?,
+        None => identity::test_signer(&identity::folder()?)?,
+    };
+    let _lock = host::lock(&records())?;
+    write(&build(options.debug)?, &signer, &dist())
+}
+
+/// Writes test-signed packages to `folder`, unless it holds intact ones of the current drivers.
+pub fn refresh(folder: &Path, debug: bool) -> Result<()> {
+    let signer = identity::test_signer(&identity::folder()?)?;
+    let _lock = host::lock(&records())?;
+    let sources = build(debug)?;
+    let recorded = fs::read_to_string(record(folder)).ok();
+    if recorded.is_some() && recorded == fingerprint(&sources, &signer, folder).ok() {
+        return Ok(());
+    }
+    write(&sources, &signer, folder)
+}
+
+/// All that goes into one package.
+#[derive(Hash)]
+struct Source {
+    /// Of the INF without its extension, and of the package's folder.
+    name: String,
+    inf: String,
+    images: Vec<File>,
+    pdbs: Vec<File>,
+}
+
+/// Builds the drivers that the INFs copy, and holds each to the rules.
+fn build(debug: bool) -> Result<Vec<Source>> {
+    let folder = host::root().join("inf");
+    let mut infs = Vec::new();
+    for file in host::files(&folder)? {
+        let Some(name) = file.to_str().and_then(|name| name.strip_suffix(".inf")) else { continue };
+        let path = folder.join(&file);
+        let text = host::read(&path)?;
+        let inf = Inf::parse(&path, text.as_bytes())?;
+        let drivers: Vec<_> = inf.files().iter().map(|file| file.replace(".sys", "")).collect();
+        infs.push((name.to_owned(), text, drivers));
+    }
+
+    let profile = if debug { "driver-debug" } else { "driver" };
+    let drivers = infs.iter().flat_map(|(_, _, drivers)| drivers);
+    let packages = drivers.map(|driver| format!("--package={driver}-driver"));
+    let mut cargo = Kit::prepare()?.cargo("build");
+    step("Building", format_args!("the drivers (profile {profile}); the first time takes minutes"));
+    cargo.args(["--profile", profile]).args(packages).run()?;
+
+    let built = host::target().join(TARGET).join(profile);
+    let source = |(name, inf, drivers): (_, _, Vec<String>)| {
+        let mut source = Source { name, inf, images: Vec::new(), pdbs: Vec::new() };
+        for driver in drivers {
+            let read = |kind| host::read_bytes(&built.join(format!("{driver}_driver.{kind}")));
+            let (name, image, pdb) = (format!("{driver}.sys"), read("dll")?, read("pdb")?);
+            rules::check(&name, &image, &pdb, debug)?;
+            source.images.push((name, image));
+            source.pdbs.push((format!("{driver}.pdb"), pdb));
+        }
+        Ok(source)
+    };
+    infs.into_iter().map(source).collect()
+}
+
+fn write(sources: &[Source], signer: &Signer, folder: &Path) -> Result<()> {
+    let version = identity::next_version(&identity::folder()?, UNIX_EPOCH.elapsed()?)?;
+    let mut files = vec![(CERTIFICATE_FILE.to_owned(), signer.certificate().to_der())];
+    for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
+        files.push((licence.into(), host::read_bytes(&host::root().join(licence))?));
+    }
+    for Source { name, inf, images, pdbs } in sources {
+        step("Signing", format_args!("{name} {version}"));
+        let inf = stamp(inf, version);
+        let package = Package::unsigned(&format!("{name}.inf"), inf.as_bytes(), images.clone())?;
+        let contents = package.sign(signer)?.into_iter().chain(pdbs.clone());
+        files.extend(contents.map(|(file, bytes)| (format!("{name}/{file}"), bytes)));
+    }
+    files.push((ZIP_FILE.into(), zip(&files, version)?));
+
+    for old in sources.iter().map(|source| folder.join(&source.name)).filter(|old| old.exists()) {
+        fs::remove_dir_all(&old).with_context(|| format!("cannot remove {}", old.display()))?;
+    }
+    for (name, bytes) in &files {
+        host::write(&folder.join(name), bytes)?;
+    }
+    for source in sources {
+        Package::open(&folder.join(&source.name), signer.certificate())?;
+    }
+    host::write(&record(folder), fingerprint(sources, signer, folder)?)?;
+    step("Packaged", folder.display());
+    Ok(())
+}
+
+/// The INF as it ships: with `version`, and with Windows' line ends.
+fn stamp(inf: &str, version: DriverVer) -> String {
+    let line = |line: &str| match line.split_once('=') {
+        Some((key, _)) if key.trim().eq_ignore_ascii_case("DriverVer") => {
+            format!("{key}= {version}\r\n")
+        }
+        _ => format!("{line}\r\n"),
+    };
+    // Windows reads an INF as ANSI or UTF-16, and does not skip UTF-8's byte-order mark.
+    inf.trim_start_matches('\u{feff}').lines().map(line).collect()
+}
+
+fn zip(files: &[File], version: DriverVer) -> Result<Vec<u8>> {
+    let date =
+        zip::DateTime::from_date_and_time(version.year, version.month, version.day, 0, 0, 0)?;
+    let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, bytes) in files {
+        zip.start_file(name, SimpleFileOptions::default().last_modified_time(date))?;
+        zip.write_all(bytes)?;
+    }
+    Ok(zip.finish()?.into_inner())
+}
+
+fn records() -> PathBuf {
+    host::target().join("packaged")
+}
+
+/// The file that holds the fingerprint of the packages in `folder`.
+fn record(folder: &Path) -> PathBuf {
+    records().join(folder.file_name().unwrap_or_default())
+}
+
+/// Changes when anything that the packages are made from does, or any of their files.
+fn fingerprint(sources: &[Source], signer: &Signer, folder: &Path) -> Result<String> {
+    let mut hasher = DefaultHasher::new();
+    (sources, signer.certificate().to_der()).hash(&mut hasher);
+    std::env::current_exe()?.metadata()?.modified()?.hash(&mut hasher);
+    for file in host::files(folder)? {
+        (&file, host::read_bytes(&folder.join(&file))?).hash(&mut hasher);
+    }
+    Ok(format!("{:016x}", hasher.finish()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stamping_changes_only_the_version_and_the_line_ends() {
+        let version = DriverVer { year: 2031, month: 2, day: 3, version: [1, 2, 3, 4] };
+        let stamped = stamp("\u{feff}; DriverVer = x\r\ndriverver = 01/01/2000,1\nA = B", version);
+        assert_eq!(stamped, "; DriverVer = x\r\ndriverver = 02/03/2031,1.2.3.4\r\nA = B\r\n");
+    }
+}

@@ -1,0 +1,77 @@
+//! Every check that the project has.
+
+use anyhow::Result;
+
+use crate::{
+    host::{self, Run, step},
+    kit::Kit,
+    package,
+    setup::{self, Purpose},
+    sim,
+};
+
+const DENY_WARNINGS: [&str; 4] = ["--all-targets", "--", "--deny", "warnings"];
+
+/// The workspace's packages, by where they run.
+#[derive(Default)]
+struct Members {
+    kernel: Vec<String>,
+    simulator: Vec<String>,
+    portable: Vec<String>,
+}
+
+impl Members {
+    fn list() -> Result<Self> {
+        let mut members = Self::default();
+        for (name, folder) in host::packages(false)? {
+            let under =
+                |tops: [&str; 2]| tops.iter().any(|top| folder.starts_with(host::root().join(top)));
+            if under(["drivers", "crates/windows"]) {
+                members.kernel.push(name);
+            } else if under(["tests", "crates/sim"]) {
+                members.simulator.push(name);
+            } else {
+                members.portable.push(name);
+            }
+        }
+        Ok(members)
+    }
+}
+
+fn select(packages: &[String]) -> impl Iterator<Item = String> {
+    packages.iter().map(|name| format!("--package={name}"))
+}
+
+pub fn run(filter: Option<&str>) -> Result<()> {
+    setup::install(Purpose::ALL)?;
+    let Members { kernel, simulator, portable } = Members::list()?;
+    let hosted =
+        if sim::RUNS_HERE { [&portable[..], &simulator].concat() } else { portable.clone() };
+
+    if filter.is_none() {
+        step("Checking", "the format");
+        host::cargo("fmt").args(["--all", "--check"]).run()?;
+        step("Linting", "for this host");
+        host::cargo("clippy").args(select(&hosted)).args(DENY_WARNINGS).run()?;
+        let kit = Kit::prepare()?;
+        // Apart, or the tools' dependencies would bring their `std` features into the drivers.
+        for (what, packages) in [("the kernel crates", &kernel), ("the portable crates", &portable)]
+        {
+            step("Linting", format_args!("{what} for Windows"));
+            kit.cargo("clippy")
+                .arg("--profile=driver")
+                .args(select(packages))
+                .args(DENY_WARNINGS)
+                .run()?;
+        }
+    }
+
+    package::refresh(&package::dist(), false)?;
+    package::refresh(&host::target().join("debug-packages"), true)?;
+    step("Testing", hosted.join(", "));
+    host::cargo("test").arg("--no-fail-fast").args(select(&hosted)).arg("--").args(filter).run()?;
+    if !sim::RUNS_HERE {
+        step("Left out", format_args!("{}, which need x86-64 Linux", simulator.join(", ")));
+    }
+    Ok(())
+}
