@@ -22,6 +22,8 @@ const DRIVER_STACK: usize = 20 << 10;
 pub(crate) struct Export {
     pub module: &'static str,
     pub name: &'static str,
+    /// For `nt!`; the thunk has its own copy.
+    #[cfg(test)]
     pub irql: RangeInclusive<u8>,
     pub thunk: extern "win64" fn(),
 }
@@ -61,6 +63,7 @@ macro_rules! exports {
         &[$($crate::Export {
             module: $crate::export::exported(stringify!($name)).module,
             name: stringify!($name),
+            #[cfg(test)]
             irql: exports!(@irql $name $($irql)?),
             thunk: thunk!($name, const { exports!(@irql $name $($irql)?) }),
         }),*]
@@ -232,6 +235,14 @@ impl Kernel {
             }
         }
         ImageId::HOST
+    }
+
+    /// The arguments of the running export that follow its `named` ones.
+    pub(crate) fn variadic_arguments(&self, named: usize) -> *const u64 {
+        match self.thread().frames.borrow().last() {
+            Some(Frame::Export { site, .. }) => (site.rsp as *const u64).wrapping_add(named),
+            _ => unreachable!("only an export has variadic arguments"),
+        }
     }
 
     /// Runs `body` as the kernel routine `name`, called from `site`.

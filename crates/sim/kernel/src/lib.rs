@@ -16,6 +16,7 @@
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 #![expect(unsafe_code, reason = "drivers run in this address space and share their memory")]
 #![expect(non_snake_case, reason = "routines and members keep their Windows names")]
+#![expect(clippy::too_many_arguments, reason = "routines keep their Windows signatures")]
 
 #[macro_use]
 mod export;
@@ -31,11 +32,13 @@ mod ndis;
 mod ob;
 mod pnp;
 mod registry;
+mod rtl;
 mod sched;
 mod setup;
 mod stop;
 #[cfg(test)]
 mod testing;
+mod trap;
 
 use export::Export;
 pub use hal::{Bar, DmaMode, Slot, Vector};
@@ -54,6 +57,7 @@ const EXPORTS: &[&[&[Export]]] = &[
     ob::EXPORTS,
     pnp::EXPORTS,
     registry::EXPORTS,
+    rtl::EXPORTS,
     setup::EXPORTS,
 ];
 

@@ -160,9 +160,13 @@ impl Kernel {
     ///
     /// If no machine is running on this host thread.
     pub fn with<R>(body: impl FnOnce(&Kernel) -> R) -> R {
+        Self::try_with(body).expect("no machine is running")
+    }
+
+    pub(crate) fn try_with<R>(body: impl FnOnce(&Kernel) -> R) -> Option<R> {
         // SAFETY: `Machine::enter` sets the pointer only while it borrows the boxed kernel, and a
         // thread that is suspended in `body` is resumed by that same kernel or never.
-        body(unsafe { CURRENT.get().as_ref() }.expect("no machine is running"))
+        unsafe { CURRENT.get().as_ref() }.map(body)
     }
 
     pub fn now(&self) -> Duration {

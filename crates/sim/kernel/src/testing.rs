@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use ribs_sim_base::{Clock, Trace};
 
-use crate::{Config, DmaMode, Kernel, Machine, Stop, Task};
+use crate::{
+    Config, DmaMode, Kernel, Machine, Stop, Task,
+    abi::DRIVER_VERIFIER_DETECTED_VIOLATION,
+    mm::{ExAllocatePool2, POOL_FLAG_NON_PAGED},
+};
 
 pub(crate) fn config() -> Config {
     let clock = Clock::default();
@@ -59,4 +63,15 @@ pub(crate) fn assert_stops<T: 'static>(
 ) {
     let stop = stop(body);
     assert!(stop.code == code && stop.rule.contains(words), "{stop}");
+}
+
+/// Like [`assert_stops`], for Driver Verifier's general code.
+#[track_caller]
+pub(crate) fn assert_violates<T: 'static>(words: &str, body: impl FnOnce(&Kernel) -> T + 'static) {
+    assert_stops(DRIVER_VERIFIER_DETECTED_VIOLATION, words, body);
+}
+
+/// Zeroed nonpaged pool that host code owns.
+pub(crate) fn pool<T>() -> *mut T {
+    nt!(ExAllocatePool2(POOL_FLAG_NON_PAGED, size_of::<T>(), *b"Test")).cast()
 }

@@ -4,7 +4,10 @@ mod dma;
 mod domain;
 mod interrupt;
 mod registers;
+mod scatter;
 mod slot;
+#[cfg(test)]
+mod tests;
 
 use std::{
     cell::{Cell, RefCell},

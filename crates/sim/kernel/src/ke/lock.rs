@@ -139,7 +139,7 @@ pub(crate) fn KeReleaseInStackQueuedSpinLock(k: &Kernel, handle: *mut KLOCK_QUEU
     KeReleaseSpinLock(k, handle.LockQueue.Lock, handle.OldIrql);
 }
 
-fn event_of(mutex: *mut FAST_MUTEX) -> *mut KEVENT {
+pub(super) fn event_of(mutex: *mut FAST_MUTEX) -> *mut KEVENT {
     mutex.wrapping_byte_add(std::mem::offset_of!(FAST_MUTEX, Event)).cast()
 }
 

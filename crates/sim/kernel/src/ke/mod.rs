@@ -3,6 +3,8 @@
 mod dpc;
 mod lock;
 mod processor;
+#[cfg(test)]
+mod tests;
 mod thread;
 mod time;
 mod wait;

@@ -42,7 +42,6 @@ pub(crate) fn KeLeaveCriticalRegion(k: &Kernel) {
     });
 }
 
-#[expect(clippy::too_many_arguments, reason = "Windows' signature")]
 pub(crate) fn PsCreateSystemThread(
     k: &Kernel,
     handle: *mut HANDLE,

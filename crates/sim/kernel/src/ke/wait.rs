@@ -222,7 +222,6 @@ pub(crate) fn KeWaitForSingleObject(
     k.wait_for(&[object.cast()], false, timeout)
 }
 
-#[expect(clippy::too_many_arguments, reason = "Windows' signature")]
 pub(crate) fn KeWaitForMultipleObjects(
     k: &Kernel,
     count: u32,

@@ -65,12 +65,6 @@ impl Kernel {
         registers.write_register(Register::RSP, site.rsp as u64);
         registers.write_register(Register::RBP, site.rbp as u64);
         let mut rip = site.rip;
-        if !returning && self.image_at(rip) == ImageId::HOST {
-            // A call through a wild pointer leaves its return address on top of the stack.
-            let Some(caller) = registers.read_stack(site.rsp as u64) else { return };
-            registers.write_register(Register::RSP, site.rsp as u64 + 8);
-            (rip, returning) = (caller as usize, true);
-        }
         let mut offsets = Vec::new();
         while offsets.len() < MAX_FRAMES && self.image_at(rip) != ImageId::HOST {
             let (id, image) = (self.image_at(rip), self.image(self.image_at(rip)));

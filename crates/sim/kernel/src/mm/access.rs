@@ -31,7 +31,9 @@ impl Kernel {
             let rule = format!("the kernel was given {length} bytes at offset {offset} of {block}");
             self.bug_check(DRIVER_PAGE_FAULT_BEYOND_END_OF_ALLOCATION, rule);
         }
-        if block.paged && self.running().is_some_and(|thread| thread.irql.get() > APC_LEVEL) {
+        // An MDL that locks any part of a block keeps it resident.
+        let pageable = block.paged && self.pinned(block.range()).is_none();
+        if pageable && self.running().is_some_and(|thread| thread.irql.get() > APC_LEVEL) {
             let rule = format!("paged memory, {block}, was used at IRQL {}", self.irql());
             self.bug_check(DRIVER_IRQL_NOT_LESS_OR_EQUAL, rule);
         }

@@ -23,6 +23,15 @@ pub(super) const FRESH: u8 = 0xcd;
 const FREED: u8 = 0xdd;
 const GUARD: u8 = 0xfd;
 
+/// Names the poison that a wild pointer was read from, allowing for an offset.
+pub(crate) fn poison(address: usize) -> Option<&'static str> {
+    match address.to_be_bytes() {
+        [FRESH, FRESH, FRESH, FRESH, ..] => Some("uninitialized"),
+        [FREED, FREED, FREED, FREED, ..] => Some("freed"),
+        _ => None,
+    }
+}
+
 /// An allocation.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Block {

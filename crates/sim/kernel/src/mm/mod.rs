@@ -4,6 +4,8 @@ mod access;
 mod arena;
 mod mdl;
 mod pool;
+#[cfg(test)]
+mod tests;
 
 use std::{
     cell::{Cell, RefCell},
@@ -12,7 +14,7 @@ use std::{
     ops::Range,
 };
 
-pub(crate) use arena::Block;
+pub(crate) use arena::{Block, poison};
 pub(crate) use mdl::*;
 use memmap2::MmapRaw;
 pub(crate) use pool::*;

@@ -5,6 +5,8 @@
 //! to the next.
 
 mod irql;
+#[cfg(test)]
+mod tests;
 mod thread;
 mod wait;
 
@@ -267,6 +269,7 @@ impl Kernel {
         let cpu = thread.cpu.get();
         self.sched.last_cpu.set(cpu);
         self.sched.running.set(Rc::as_ptr(&thread));
+        crate::trap::publish(&thread);
         let pause = thread.resume();
         self.sched.running.set(ptr::null());
         if self.stop.get().is_some() {

@@ -1,0 +1,12 @@
+//! The run-time library: memory, strings and debug output.
+
+mod format;
+mod memory;
+mod print;
+
+#[cfg(test)]
+pub(crate) use memory::*;
+
+use crate::Export;
+
+pub(crate) const EXPORTS: &[&[Export]] = &[memory::EXPORTS, print::EXPORTS];
