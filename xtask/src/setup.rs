@@ -19,10 +19,12 @@ use crate::{
 pub enum Purpose {
     Build,
     Test,
+    /// Linux guests, which use the host's tools.
+    Linux,
 }
 
 impl Purpose {
-    pub const ALL: &[Self] = &[Self::Build, Self::Test];
+    pub const ALL: &[Self] = &[Self::Build, Self::Test, Self::Linux];
 }
 
 /// Something that a command needs, and the package that holds it under each package manager. An
@@ -40,6 +42,8 @@ struct Need {
 enum Probe {
     /// A program of the need's name is on the path.
     Program,
+    /// This file exists.
+    File(&'static str),
     /// The function finds it.
     Found(fn() -> Option<PathBuf>),
 }
@@ -55,6 +59,16 @@ const NEEDS: &[Need] = {
         Need { name: "osslsigncode", purpose: Test, probe: Program, apt: "osslsigncode", dnf: "osslsigncode", winget: "" },
         Need { name: "tshark", purpose: Test, probe: Program, apt: "tshark", dnf: "wireshark-cli", winget: "" },
         Need { name: "valgrind", purpose: Test, probe: Program, apt: "valgrind", dnf: "valgrind", winget: "" },
+        Need { name: "qemu-system-x86_64", purpose: Linux, probe: Program, apt: "qemu-system-x86", dnf: "", winget: "" },
+        Need { name: "lsmod", purpose: Linux, probe: Program, apt: "kmod", dnf: "", winget: "" },
+        Need { name: "xz", purpose: Linux, probe: Program, apt: "xz-utils", dnf: "", winget: "" },
+        Need { name: "ip", purpose: Linux, probe: Program, apt: "iproute2", dnf: "", winget: "" },
+        Need { name: "ping", purpose: Linux, probe: Program, apt: "iputils-ping", dnf: "", winget: "" },
+        Need { name: "ibv_devinfo", purpose: Linux, probe: Program, apt: "ibverbs-utils", dnf: "", winget: "" },
+        Need { name: "rping", purpose: Linux, probe: Program, apt: "rdmacm-utils", dnf: "", winget: "" },
+        Need { name: "ib_send_bw", purpose: Linux, probe: Program, apt: "perftest", dnf: "", winget: "" },
+        Need { name: "libmthca", purpose: Linux, probe: File("/etc/libibverbs.d/mthca.driver"), apt: "ibverbs-providers", dnf: "", winget: "" },
+        Need { name: "smpquery", purpose: Linux, probe: File("/usr/sbin/smpquery"), apt: "infiniband-diags", dnf: "", winget: "" },
     ]
 };
 
@@ -99,6 +113,7 @@ impl Manager {
     fn missing(self, purposes: &[Purpose]) -> Vec<&'static Need> {
         let met = |need: &Need| match need.probe {
             Probe::Program => on_path(need.name),
+            Probe::File(path) => Path::new(path).exists(),
             Probe::Found(find) => find().is_some(),
         };
         let wanted =

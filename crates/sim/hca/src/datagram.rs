@@ -229,8 +229,9 @@ impl Hca {
             if let Err(why) = outcome.unwrap_or(Err("there is no such QP")) {
                 if destination == qp::SMI {
                     self.ports.get(port).count_vl15_drop();
+                } else {
+                    self.drop_packet(packet, why);
                 }
-                self.drop_packet(packet, why);
             }
         }
         Ok(())

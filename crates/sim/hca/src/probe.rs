@@ -22,7 +22,7 @@ pub struct Counters {
     pub cq_doorbells: u64,
     pub completions: u64,
     pub interrupts: u64,
-    /// Sound packets that no QP took.
+    /// Sound packets that no QP took, other than SMPs.
     pub dropped_packets: u64,
 }
 

@@ -1,0 +1,65 @@
+//! Shell commands in Linux guests, which must succeed.
+
+use std::time::{Duration, Instant};
+
+use ribs_sim_qemu::{Image, Job, Live, Surroundings};
+
+/// Generous, as an emulated guest on a busy host is slow.
+const LIMIT: Duration = Duration::from_secs(240);
+
+pub fn image() -> Image {
+    Image::cached(|| eprintln!("building the Linux guest")).unwrap()
+}
+
+pub struct Started {
+    guest: usize,
+    job: Job,
+    script: String,
+    time: Instant,
+}
+
+pub trait Shell {
+    /// Starts a script that stops at its first failure.
+    fn start(&mut self, guest: usize, script: &str) -> Started;
+    /// Waits for a script to succeed, and returns what it printed.
+    fn finish(&mut self, started: Started) -> String;
+
+    fn run(&mut self, guest: usize, script: &str) -> String {
+        let started = self.start(guest, script);
+        self.finish(started)
+    }
+}
+
+impl<S: Surroundings> Shell for Live<S> {
+    fn start(&mut self, guest: usize, script: &str) -> Started {
+        let job = self.guests[guest].start(format!("set -e; exec 2>&1\n{script}")).unwrap();
+        Started { guest, job, script: script.into(), time: Instant::now() }
+    }
+
+    fn finish(&mut self, Started { guest, job, script, time }: Started) -> String {
+        let output =
+            self.wait(guest, job, LIMIT).unwrap_or_else(|error| panic!("{script}: {error:?}"));
+        let printed = String::from_utf8_lossy(&output.stdout).into_owned();
+        println!("guest {guest}, {:.1?}: {script}\n{printed}", time.elapsed());
+        assert_eq!(output.status, Some(0), "{script}\n{printed}{}", self.guests[guest].console());
+        printed
+    }
+}
+
+/// Loads the drivers, waits for port 1, and gives `ib0` an address.
+pub fn bring_up(module_options: &str, address: &str) -> String {
+    format!(
+        "modprobe ib_mthca {module_options}
+         modprobe -a ib_uverbs ib_umad rdma_ucm ib_ipoib
+         ip address add {address}/24 dev ib0
+         ip link set ib0 up
+         until grep -qx 1 /sys/class/net/ib0/carrier; do sleep 0.2; done"
+    )
+}
+
+/// Unloads the card's driver, and prints the kernel's warnings since it booted.
+///
+/// Linux closes a port's agent before its QPs, and complains if a subnet manager's sweep comes in
+/// between. That is no fault of the card's.
+pub const UNLOAD: &str = "rmmod ib_mthca
+    dmesg --level warn,err,crit,alert,emerg | sed '/Unable to find port agent/d'";
