@@ -44,7 +44,9 @@ use export::Export;
 pub use hal::{Bar, DmaMode, Slot, Vector};
 pub use loader::{Image, ImageId, LoadError};
 pub use machine::{Config, Kernel, Machine, Statistics};
+pub use pnp::{DeviceError, DeviceInfo, DeviceState, DeviceTree, Problem};
 pub use sched::{Task, TimerId};
+pub use setup::{Setting, SettingError};
 pub use stop::Stop;
 
 /// Everything that a driver can import.
@@ -58,9 +60,8 @@ const EXPORTS: &[&[&[Export]]] = &[
     pnp::EXPORTS,
     registry::EXPORTS,
     rtl::EXPORTS,
-    setup::EXPORTS,
 ];
 
 /// Each names what an image that is being unloaded still holds in one module.
 const LEAK_CHECKS: &[fn(&Kernel, ImageId) -> Vec<String>] =
-    &[io::leaks, mm::leaks, ndis::leaks, ob::leaks, pnp::leaks, registry::leaks, setup::leaks];
+    &[io::leaks, mm::leaks, ndis::leaks, ob::leaks];

@@ -1,12 +1,90 @@
-//! The Plug and Play manager.
+//! The Plug and Play manager, and the PCI bus driver at the root of its tree.
+//!
+//! Each change to the tree is an action on a thread of its own. Actions run one at a time, in the
+//! order in which they were asked for.
 
-use crate::{Export, ImageId, Kernel};
+#[macro_use]
+mod record;
 
-pub(crate) const EXPORTS: &[&[Export]] = &[];
+mod control;
+mod drivers;
+mod enumerate;
+mod node;
+mod pci;
+mod remove;
+mod routines;
+mod start;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    cell::{Cell, RefCell},
+    fmt,
+    rc::Rc,
+};
+
+use ribs_sim_base::Topic;
+
+pub(crate) use self::node::{Identity, Node};
+pub use self::{
+    control::DeviceError,
+    node::{DeviceInfo, DeviceState, DeviceTree, Problem},
+};
+use crate::{
+    Export, ImageId, Kernel, Task,
+    abi::PNP_DETECTED_FATAL_ERROR,
+    io::{
+        Device,
+        abi::{GUID, QueryInterface},
+    },
+};
+
+pub(crate) const EXPORTS: &[&[Export]] = &[routines::EXPORTS];
 
 #[derive(Default)]
-pub(crate) struct State {}
+pub(crate) struct State {
+    /// Oldest first.
+    nodes: RefCell<Vec<Rc<Node>>>,
+    actions_queued: Cell<u64>,
+    actions_done: Cell<u64>,
+    interface_names: RefCell<Vec<(GUID, String)>>,
+    pci: pci::Bus,
+}
 
-pub(crate) fn leaks(_: &Kernel, _: ImageId) -> Vec<String> {
-    Vec::new()
+fn queue<T: 'static>(k: &Kernel, action: impl FnOnce(&Kernel) -> T + 'static) -> Task<T> {
+    let turn = k.pnp.actions_queued.replace(k.pnp.actions_queued.get() + 1);
+    k.spawn("PnP manager", move |k| {
+        k.wait_until("an earlier PnP action", None, || k.pnp.actions_done.get() == turn);
+        let result = action(k);
+        k.pnp.actions_done.set(turn + 1);
+        result
+    })
+}
+
+/// `code` is the bug check's first parameter.
+fn fatal(k: &Kernel, code: u32, rule: impl fmt::Display) -> ! {
+    k.bug_check(PNP_DETECTED_FATAL_ERROR, format_args!("{rule} (PnP error {code:#x})"))
+}
+
+/// Checks a device object that has lost its last reference.
+pub(crate) fn check_unlinked(k: &Kernel, device: Device) {
+    if let Some(node) = Node::find(k, device) {
+        fatal(k, 5, format_args!("the PDO of {node} lost its last reference while in the tree"));
+    }
+}
+
+/// Traces an answered interface query, unless the PCI bus driver answered.
+pub(crate) fn log_interface(k: &Kernel, query: QueryInterface, service: &str, asker: ImageId) {
+    if service == pci::SERVICE {
+        return;
+    }
+    let guid = k.read(query.InterfaceType);
+    let names = k.pnp.interface_names.borrow();
+    let name = names.iter().find(|(known, _)| *known == guid).map(|(_, name)| name.clone());
+    let (name, version) = (name.unwrap_or_else(|| guid.to_string()), query.Version);
+    let asker = &k.image(asker).name;
+    k.log(
+        Topic::Pnp,
+        format_args!("QUERY_INTERFACE {name} version {version}: {service} answered {asker}"),
+    );
 }

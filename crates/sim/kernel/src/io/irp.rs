@@ -1,0 +1,264 @@
+//! IRPs on their way down a stack and back up.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+};
+
+use super::{
+    Device,
+    abi::*,
+    call,
+    rules::{self, Visit},
+    violation,
+};
+use crate::{Export, ImageId, Kernel};
+
+ribs_wdk_abi::constants! {
+    u16: IO_TYPE_IRP;
+}
+
+pub(super) const EXPORTS: &[Export] =
+    exports![IoAllocateIrp, IoFreeIrp, IofCallDriver, IofCompleteRequest];
+
+const KIND: &str = "IRP";
+const INVOKE_ALWAYS: u8 = SL_INVOKE_ON_SUCCESS | SL_INVOKE_ON_ERROR | SL_INVOKE_ON_CANCEL;
+
+/// A pointer to an `IRP`.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Irp(pub usize);
+
+/// What the kernel does with the result of an IRP of its own making, after freeing it.
+pub(super) type Finish = Box<dyn FnOnce(&Kernel, IO_STATUS_BLOCK)>;
+
+pub(super) struct Record {
+    pub owner: ImageId,
+    /// `None` if the owner frees the IRP.
+    finish: RefCell<Option<Finish>>,
+    /// The dispatch calls that completion has not yet passed, outermost first.
+    pub visits: RefCell<Vec<Rc<Visit>>>,
+    pub has_succeeded: Cell<bool>,
+}
+
+impl Irp {
+    pub const NULL: Self = Self(0);
+
+    pub(super) fn allocate(
+        k: &Kernel,
+        locations: i8,
+        owner: ImageId,
+        finish: Option<Finish>,
+    ) -> Self {
+        if !(1..i8::MAX - 1).contains(&locations) {
+            k.bug_check(
+                NO_MORE_IRP_STACK_LOCATIONS,
+                format_args!("an IRP cannot have {locations} stack locations"),
+            );
+        }
+        let size = size_of::<IRP>() + locations as usize * size_of::<IO_STACK_LOCATION>();
+        let irp = Self(k.allocate(KIND, size, owner) as usize);
+        irp.update(k, |header| {
+            (header.Type, header.Size, header.StackCount) = (IO_TYPE_IRP, size as u16, locations);
+        });
+        irp.move_to(k, locations + 1);
+        let (visits, has_succeeded) = Default::default();
+        let record = Record { owner, finish: RefCell::new(finish), visits, has_succeeded };
+        k.io.irps.borrow_mut().insert(irp, Rc::new(record));
+        irp
+    }
+
+    fn free(self, k: &Kernel) {
+        k.io.irps.borrow_mut().remove(&self);
+        k.free(KIND, self.0 as *mut u8);
+    }
+
+    pub(super) fn all(k: &Kernel) -> Vec<Self> {
+        k.io.irps.borrow().keys().copied().collect()
+    }
+
+    fn record(self, k: &Kernel) -> Option<Rc<Record>> {
+        k.io.irps.borrow().get(&self).cloned()
+    }
+
+    pub fn read(self, k: &Kernel) -> IRP {
+        k.read(self.0 as *mut IRP)
+    }
+
+    pub fn update(self, k: &Kernel, change: impl FnOnce(&mut IRP)) {
+        k.update(self.0 as *mut IRP, change);
+    }
+
+    /// Stack locations count from 1, the lowest driver's.
+    fn location(self, number: i8) -> *mut IO_STACK_LOCATION {
+        let first = (self.0 + size_of::<IRP>()) as *mut IO_STACK_LOCATION;
+        first.wrapping_offset(isize::from(number) - 1)
+    }
+
+    fn move_to(self, k: &Kernel, number: i8) {
+        self.update(k, |header| {
+            (header.CurrentLocation, header.CurrentStackLocation) = (number, self.location(number));
+        });
+    }
+
+    pub fn current(self, k: &Kernel) -> IO_STACK_LOCATION {
+        k.read(self.read(k).CurrentStackLocation)
+    }
+
+    pub fn parameters<P: Parameters>(self, k: &Kernel) -> P {
+        P::from_words(self.current(k).Parameters)
+    }
+
+    pub fn mark_pending(self, k: &Kernel) {
+        k.update(self.read(k).CurrentStackLocation, |at| at.Control |= SL_PENDING_RETURNED);
+    }
+
+    /// Fills in the next driver's stack location.
+    pub fn set_next(self, k: &Kernel, major: u8, minor: u8, parameters: [usize; 4]) {
+        let (MajorFunction, MinorFunction, Parameters) = (major, minor, parameters);
+        let location =
+            IO_STACK_LOCATION { MajorFunction, MinorFunction, Parameters, ..Default::default() };
+        k.write(self.next(k), location);
+    }
+
+    fn next(self, k: &Kernel) -> *mut IO_STACK_LOCATION {
+        match self.read(k).CurrentLocation {
+            ..=1 => k.bug_check(
+                NO_MORE_IRP_STACK_LOCATIONS,
+                "the IRP has no stack location for the next driver",
+            ),
+            current => self.location(current - 1),
+        }
+    }
+
+    /// Copies the current stack location to the next, with a completion routine for every outcome.
+    pub fn copy_to_next(self, k: &Kernel, routine: usize, context: usize) {
+        let (Control, CompletionRoutine, Context) = (INVOKE_ALWAYS, routine, context);
+        k.write(
+            self.next(k),
+            IO_STACK_LOCATION { Control, CompletionRoutine, Context, ..self.current(k) },
+        );
+    }
+
+    /// Lets `lower` have the current stack location, and the request.
+    pub fn pass_down(self, k: &Kernel, lower: Device) -> NTSTATUS {
+        self.move_to(k, self.read(k).CurrentLocation + 1);
+        IofCallDriver(k, lower, self)
+    }
+
+    /// Completes the request, and gives back `status` for the dispatch routine to return.
+    pub fn complete(self, k: &Kernel, status: NTSTATUS) -> NTSTATUS {
+        self.update(k, |header| header.IoStatus.Status = status);
+        IofCompleteRequest(k, self, 0);
+        status
+    }
+
+    /// The completion routines that may yet be called.
+    pub(super) fn completion_routines(self, k: &Kernel) -> Vec<usize> {
+        let header = self.read(k);
+        let locations =
+            (header.CurrentLocation..=header.StackCount).map(|at| k.read(self.location(at)));
+        locations
+            .filter(|at| at.Control & INVOKE_ALWAYS != 0)
+            .map(|at| at.CompletionRoutine)
+            .collect()
+    }
+
+    /// The device whose driver has the request now.
+    pub(super) fn holder(self, k: &Kernel) -> Option<Rc<Visit>> {
+        self.record(k)?.visits.borrow().last().cloned()
+    }
+}
+
+pub(super) fn IoAllocateIrp(k: &Kernel, locations: i8, _charge_quota: u8) -> Irp {
+    if k.allocation_fails() { Irp::NULL } else { Irp::allocate(k, locations, k.caller(), None) }
+}
+
+pub(super) fn IoFreeIrp(k: &Kernel, irp: Irp) {
+    let Some(record) = irp.record(k) else {
+        violation(k, 0x01, "IoFreeIrp: the pointer is not to a live IRP");
+    };
+    if record.finish.borrow().is_some() {
+        violation(k, 0x02, "IoFreeIrp: the I/O manager built this IRP, and frees it itself");
+    }
+    if irp.holder(k).is_some() {
+        violation(k, 0x20a, "IoFreeIrp: a driver is still working on the IRP");
+    }
+    irp.free(k);
+}
+
+pub(crate) fn IofCallDriver(k: &Kernel, device: Device, irp: Irp) -> NTSTATUS {
+    let Some(record) = irp.record(k) else {
+        violation(k, 0x03, "IoCallDriver: the pointer is not to a live IRP");
+    };
+    let driver = device.driver(k);
+    let (header, next) = (irp.read(k), irp.next(k));
+    if header.CurrentLocation > header.StackCount + 1
+        || header.CurrentStackLocation != irp.location(header.CurrentLocation)
+    {
+        violation(k, 0x212, "IoCallDriver: the IRP's current stack location is corrupt");
+    }
+    k.update(next, |location| location.DeviceObject = device);
+    irp.move_to(k, header.CurrentLocation - 1);
+    let major = usize::from(irp.current(k).MajorFunction);
+    let Some(&routine) = driver.read(k).MajorFunction.get(major) else {
+        violation(k, 0x212, format_args!("IoCallDriver: {major:#x} is no major function"));
+    };
+
+    rules::check_send(k, irp, &record, device);
+    let visit = Rc::new(Visit::new(k, irp, device));
+    record.visits.borrow_mut().push(Rc::clone(&visit));
+    let status = call(k, "a dispatch routine", routine, [device.0, irp.0]);
+    visit.returned(k, status);
+    status
+}
+
+pub(crate) fn IofCompleteRequest(k: &Kernel, irp: Irp, _boost: i8) {
+    let Some(record) = irp.record(k) else {
+        k.bug_check(MULTIPLE_IRP_COMPLETE_REQUESTS, "the IRP has been completed and freed already");
+    };
+    rules::check_completion(k, irp, &record);
+    while irp.read(k).CurrentLocation <= irp.read(k).StackCount {
+        if step_up(k, irp, &record) == STATUS_MORE_PROCESSING_REQUIRED {
+            return;
+        }
+        if irp.record(k).is_none() {
+            k.bug_check(MULTIPLE_IRP_COMPLETE_REQUESTS, "a completion routine completed or freed its IRP, but did not return STATUS_MORE_PROCESSING_REQUIRED");
+        }
+    }
+    let Some(finish) = record.finish.take() else {
+        k.bug_check(MULTIPLE_IRP_COMPLETE_REQUESTS, "an IRP from IoAllocateIrp was completed past its owner, whose completion routine must return STATUS_MORE_PROCESSING_REQUIRED");
+    };
+    let result = irp.read(k).IoStatus;
+    irp.free(k);
+    finish(k, result);
+}
+
+/// Leaves the current stack location, and calls the completion routine in it if that is due.
+fn step_up(k: &Kernel, irp: Irp, record: &Record) -> NTSTATUS {
+    let (header, location) = (irp.read(k), irp.current(k));
+    let is_pending = location.Control & SL_PENDING_RETURNED != 0;
+    loop {
+        let left =
+            record.visits.borrow_mut().pop_if(|visit| visit.number <= header.CurrentLocation);
+        let Some(visit) = left else { break };
+        visit.completed(k, header.IoStatus.Status, is_pending);
+    }
+    k.write(header.CurrentStackLocation, IO_STACK_LOCATION::default());
+    irp.update(k, |header| header.PendingReturned = is_pending.into());
+    irp.move_to(k, header.CurrentLocation + 1);
+
+    let has_driver = header.CurrentLocation < header.StackCount;
+    let outcome =
+        if header.IoStatus.Status >= 0 { SL_INVOKE_ON_SUCCESS } else { SL_INVOKE_ON_ERROR };
+    let cancelled = if header.Cancel != 0 { SL_INVOKE_ON_CANCEL } else { 0 };
+    if location.Control & (outcome | cancelled) != 0 {
+        let device = if has_driver { irp.current(k).DeviceObject } else { Device::NULL };
+        let arguments = [device.0, irp.0, location.Context];
+        return call(k, "a completion routine", location.CompletionRoutine, arguments);
+    }
+    if is_pending && has_driver {
+        irp.mark_pending(k);
+    }
+    STATUS_SUCCESS
+}

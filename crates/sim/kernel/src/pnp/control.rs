@@ -1,0 +1,172 @@
+//! What a user does to a machine's devices. Each change is queued, and runs as the machine advances.
+
+use std::{mem::MaybeUninit, rc::Rc};
+
+use ribs_package::Package;
+use ribs_sim_base::pci::Function;
+
+use super::{DeviceState, DeviceTree, Node, Problem, enumerate, pci, queue, remove, start};
+use crate::{
+    ImageId, Kernel, Machine, Task,
+    io::{Driver, Request, abi::*},
+    setup,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DeviceError {
+    #[error("there is no device {0:?}")]
+    NotFound(String),
+    #[error("{device} refused, with {status:#010x}")]
+    Vetoed { device: String, status: NTSTATUS },
+    #[error("{device} is not running: {problem}")]
+    NotRunning { device: String, problem: Problem },
+    #[error("with every device removed, still loaded: {}", .0.join(", "))]
+    StillLoaded(Vec<String>),
+}
+
+type Outcome = Result<(), DeviceError>;
+
+impl Machine {
+    /// Adds a package to the driver store, for new devices and those that have no driver yet.
+    pub fn install(&self, package: Package) {
+        setup::add_to_store(&self.kernel, package);
+        queue(&self.kernel, |k| {
+            let nodes = k.pnp.nodes.borrow().clone();
+            let is_waiting =
+                |node: &&Rc<Node>| *node.state.borrow() == DeviceState::Problem(Problem::NoDriver);
+            nodes.iter().filter(is_waiting).for_each(|node| start::bring_up(k, node));
+        });
+    }
+
+    /// Plugs in a card. The task gives its instance path once it and its children have come as far
+    /// as they can.
+    pub fn plug(&self, function: Box<dyn Function>) -> Task<String> {
+        queue(&self.kernel, move |k| {
+            let node = enumerate::adopt(k, None, pci::plug(k, function));
+            start::bring_up(k, &node);
+            node.to_string()
+        })
+    }
+
+    /// Grants a card at most `count` MSI-X messages from its next start; with none it gets INTx.
+    pub fn limit_messages(&self, count: u16) {
+        self.kernel.pnp.pci.message_limit.set(Some(count));
+    }
+
+    /// Gives an interface a name in the trace. `guid` is the 32 digits of its text form.
+    pub fn name_interface(&self, guid: u128, name: &str) {
+        self.kernel.pnp.interface_names.borrow_mut().push((GUID::new(guid), name.into()));
+    }
+
+    /// Whether the PnP manager has done all that it was asked to.
+    pub fn is_pnp_idle(&self) -> bool {
+        self.kernel.pnp.actions_done == self.kernel.pnp.actions_queued
+    }
+
+    pub fn devices(&self) -> DeviceTree {
+        self.kernel.devices()
+    }
+
+    /// Removes a device's children and drivers, if they all agree.
+    pub fn disable(&self, instance_path: &str) -> Task<Outcome> {
+        self.act_on(instance_path, remove::disable)
+    }
+
+    /// Starts a device that is disabled or has failed.
+    pub fn enable(&self, instance_path: &str) -> Task<Outcome> {
+        self.act_on(instance_path, |k, node| {
+            if !node.is_started() {
+                start::bring_up(k, node);
+            }
+            running(node)
+        })
+    }
+
+    /// Stops a device and its children and starts them again, as when resources are rebalanced.
+    pub fn restart(&self, instance_path: &str) -> Task<Outcome> {
+        self.act_on(instance_path, |k, node| {
+            running(node)?;
+            start::restart(k, node)?;
+            running(node)
+        })
+    }
+
+    /// Pulls a card out, after which it reads as all ones. Any other device fails where it is.
+    pub fn surprise_remove(&self, instance_path: &str) -> Task<Outcome> {
+        self.act_on(instance_path, |k, node| {
+            if node.parent.is_some() {
+                running(node)?;
+                remove::failed(k, node, Problem::Failed);
+            } else {
+                pci::pull(k, node.pdo);
+                remove::missing(k, node);
+            }
+            Ok(())
+        })
+    }
+
+    /// Ejects every card in good order. Success means that every driver has been unloaded, and so
+    /// has passed the leak check.
+    pub fn remove_all(&self) -> Task<Outcome> {
+        queue(&self.kernel, |k| {
+            for node in Node::under(k, None).iter().rev() {
+                if node.is_started() {
+                    remove::disable(k, node)?;
+                }
+                pci::eject(k, node.pdo);
+                remove::missing(k, node);
+            }
+            let loaded =
+                Driver::all(k).into_iter().filter(|driver| driver.image(k) != ImageId::KERNEL);
+            let services: Vec<_> = loaded.map(|driver| driver.service(k)).collect();
+            if services.is_empty() { Ok(()) } else { Err(DeviceError::StillLoaded(services)) }
+        })
+    }
+
+    fn act_on(
+        &self,
+        instance_path: &str,
+        action: fn(&Kernel, &Rc<Node>) -> Outcome,
+    ) -> Task<Outcome> {
+        let path = instance_path.to_owned();
+        queue(&self.kernel, move |k| {
+            action(k, &Node::at(k, &path).ok_or(DeviceError::NotFound(path))?)
+        })
+    }
+}
+
+fn running(node: &Node) -> Outcome {
+    match node.state.borrow().clone() {
+        DeviceState::Problem(problem) => {
+            Err(DeviceError::NotRunning { device: node.to_string(), problem })
+        }
+        DeviceState::Starting | DeviceState::Started => Ok(()),
+    }
+}
+
+impl Kernel {
+    /// Sends `IRP_MN_QUERY_INTERFACE` to a device's stack, which need have no driver but its bus's.
+    /// On success the table is filled in, and the caller must give its reference back.
+    pub fn query_interface<T>(
+        &self,
+        instance_path: &str,
+        guid: u128,
+        version: u16,
+        table: &mut MaybeUninit<T>,
+    ) -> Outcome {
+        let node = Node::at(self, instance_path)
+            .ok_or_else(|| DeviceError::NotFound(instance_path.into()))?;
+        let mut guid = GUID::new(guid);
+        let query = QueryInterface {
+            InterfaceType: &raw mut guid,
+            Size: size_of::<T>().try_into().unwrap_or(u16::MAX),
+            Version: version,
+            Interface: table.as_mut_ptr().cast(),
+            InterfaceSpecificData: 0,
+        };
+        match Request::pnp(IRP_MN_QUERY_INTERFACE, query).send(self, node.pdo).Status {
+            0.. => Ok(()),
+            status => Err(DeviceError::Vetoed { device: node.to_string(), status }),
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! The PCI bus driver: one PDO for each card, on a bus of its own as under a PCI Express port.
+
+mod config;
+mod interface;
+mod resources;
+mod socket;
+
+use std::{
+    cell::{Cell, OnceCell, RefCell},
+    rc::Rc,
+    time::Duration,
+};
+
+use ribs_sim_base::pci::Function;
+
+pub(super) use self::{
+    interface::check_interface_released,
+    resources::{assign, release},
+};
+use super::{
+    enumerate::{
+        BusQueryCompatibleIDs, BusQueryDeviceID, BusQueryHardwareIDs, BusQueryInstanceID,
+        DeviceTextDescription, DeviceTextLocationInformation, TargetDeviceRelation,
+    },
+    record,
+};
+use crate::{
+    Bar, ImageId, Kernel, Slot,
+    io::{Device, Driver, IoDeleteDevice, Irp, abi::*},
+    registry::Value,
+};
+
+ribs_wdk_abi::constants! {
+    u32: FILE_DEVICE_CONTROLLER, PCIBus;
+    usize: PowerSystemWorking;
+}
+
+pub(super) const SERVICE: &str = "pci";
+
+/// The longest that the bus driver keeps a request that it pends.
+const MAX_DELAY_MICROSECONDS: usize = 200;
+
+#[derive(Default)]
+pub(super) struct Bus {
+    driver: OnceCell<Driver>,
+    cards: RefCell<Vec<Rc<Card>>>,
+    buses_numbered: Cell<u32>,
+    pub message_limit: Cell<Option<u16>>,
+}
+
+struct Card {
+    pdo: Device,
+    bus_number: u32,
+    slot: Rc<Slot>,
+    bars: Vec<Bar>,
+    is_seated: Rc<Cell<bool>>,
+    is_reported: Cell<bool>,
+    interface_references: Cell<usize>,
+}
+
+impl Card {
+    fn find(k: &Kernel, pdo: Device) -> Option<Rc<Self>> {
+        k.pnp.pci.cards.borrow().iter().rev().find(|card| card.pdo == pdo).cloned()
+    }
+
+    fn of(k: &Kernel, pdo: Device) -> Rc<Self> {
+        Self::find(k, pdo).unwrap_or_else(|| k.violation("the context is not that of a PCI device"))
+    }
+}
+
+/// Makes the PDO of a new card, with a reference for the PnP manager.
+pub(super) fn plug(k: &Kernel, function: Box<dyn Function>) -> Device {
+    let bus = &k.pnp.pci;
+    let driver = *bus.driver.get_or_init(|| {
+        let driver = Driver::create(k, SERVICE, ImageId::KERNEL);
+        driver.update(k, |object| {
+            object.MajorFunction[usize::from(IRP_MJ_PNP)] = entry_point!(PciDispatchPnp);
+            object.MajorFunction[usize::from(IRP_MJ_POWER)] = entry_point!(PciDispatchPower);
+        });
+        driver
+    });
+    let pdo = Device::create(k, driver, 0, FILE_DEVICE_CONTROLLER);
+    pdo.update(k, |object| object.Flags |= DO_POWER_PAGABLE);
+    let is_seated = Rc::new(Cell::new(true));
+    let slot = k.add_slot(Box::new(socket::Socket::new(function, Rc::clone(&is_seated))));
+    slot.set_device_object(pdo.0);
+    bus.buses_numbered.update(|count| count + 1);
+    // Firmware leaves the BARs assigned.
+    let bars = slot.assign_bars(k);
+    slot.release_resources(k);
+    bus.cards.borrow_mut().push(Rc::new(Card {
+        pdo,
+        bus_number: bus.buses_numbered.get(),
+        slot,
+        bars,
+        is_seated,
+        is_reported: Cell::new(true),
+        interface_references: Cell::new(0),
+    }));
+    pdo.reference(k);
+    pdo
+}
+
+/// Stops reporting a card, whose PDO then goes with its next removal.
+pub(super) fn eject(k: &Kernel, pdo: Device) {
+    Card::of(k, pdo).is_reported.set(false);
+}
+
+/// Ejects a card that also stops answering at once.
+pub(super) fn pull(k: &Kernel, pdo: Device) {
+    Card::of(k, pdo).is_seated.set(false);
+    eject(k, pdo);
+}
+
+/// Completes a request now, or as often from a DPC a little later.
+fn finish(k: &Kernel, irp: Irp, status: Option<NTSTATUS>) -> NTSTATUS {
+    let status = status.unwrap_or(irp.read(k).IoStatus.Status);
+    if k.random(0..2) == 0 {
+        return irp.complete(k, status);
+    }
+    irp.mark_pending(k);
+    let delay = Duration::from_micros(k.random(0..MAX_DELAY_MICROSECONDS) as u64);
+    k.set_timer("PCI bus driver", delay, move |k| _ = irp.complete(k, status));
+    STATUS_PENDING
+}
+
+fn PciDispatchPnp(k: &Kernel, pdo: Device, irp: Irp) -> NTSTATUS {
+    let card = Card::of(k, pdo);
+    let answer = |bytes: Vec<u8>| {
+        let block = record::give(k, &bytes) as usize;
+        irp.update(k, |irp| irp.IoStatus.Information = block);
+        STATUS_SUCCESS
+    };
+    let status = match irp.current(k).MinorFunction {
+        IRP_MN_QUERY_ID => card.id(irp.parameters(k)).map(|id| answer(id.data)),
+        IRP_MN_QUERY_DEVICE_TEXT => {
+            card.text(irp.parameters(k)).map(|text| answer(Value::string(&text).data))
+        }
+        IRP_MN_QUERY_RESOURCE_REQUIREMENTS => Some(answer(card.requirements(k))),
+        IRP_MN_QUERY_INTERFACE => card.query_interface(k, irp.parameters(k)),
+        IRP_MN_QUERY_CAPABILITIES => {
+            k.update(irp.parameters::<DeviceCapabilities>(k).Capabilities, |capabilities| {
+                capabilities.Address = 0;
+                capabilities.DeviceState[PowerSystemWorking..].fill(PowerDeviceD3);
+                capabilities.DeviceState[PowerSystemWorking] = PowerDeviceD0;
+            });
+            Some(STATUS_SUCCESS)
+        }
+        IRP_MN_QUERY_DEVICE_RELATIONS
+            if irp.parameters::<QueryDeviceRelations>(k).Type == TargetDeviceRelation =>
+        {
+            pdo.reference(k);
+            Some(answer(record!("DEVICE_RELATIONS" { "Count": 1, "Objects": pdo.0 })))
+        }
+        IRP_MN_REMOVE_DEVICE if !card.is_reported.get() => {
+            IoDeleteDevice(k, pdo);
+            Some(STATUS_SUCCESS)
+        }
+        IRP_MN_START_DEVICE
+        | IRP_MN_QUERY_STOP_DEVICE
+        | IRP_MN_CANCEL_STOP_DEVICE
+        | IRP_MN_STOP_DEVICE
+        | IRP_MN_QUERY_REMOVE_DEVICE
+        | IRP_MN_CANCEL_REMOVE_DEVICE
+        | IRP_MN_REMOVE_DEVICE
+        | IRP_MN_SURPRISE_REMOVAL => Some(STATUS_SUCCESS),
+        _ => None,
+    };
+    finish(k, irp, status)
+}
+
+fn PciDispatchPower(k: &Kernel, pdo: Device, irp: Irp) -> NTSTATUS {
+    let (minor, Power { Type, State }) = (irp.current(k).MinorFunction, irp.parameters(k));
+    if (minor, Type) == (IRP_MN_SET_POWER, DevicePowerState) {
+        config::set_power(k, &Card::of(k, pdo).slot, State);
+    }
+    finish(k, irp, matches!(minor, IRP_MN_SET_POWER | IRP_MN_QUERY_POWER).then_some(STATUS_SUCCESS))
+}
+
+impl Card {
+    fn id(&self, query: QueryId) -> Option<Value> {
+        let ids = config::Ids::read(&self.slot);
+        #[expect(non_upper_case_globals, reason = "the headers' spelling")]
+        match query.IdType {
+            BusQueryDeviceID => Some(Value::string(&ids.hardware[0])),
+            BusQueryInstanceID => Some(Value::string(&format!("{:02X}00", self.bus_number))),
+            BusQueryHardwareIDs => Some(Value::strings(&ids.hardware)),
+            BusQueryCompatibleIDs => Some(Value::strings(&ids.compatible)),
+            _ => None,
+        }
+    }
+
+    fn text(&self, query: QueryDeviceText) -> Option<String> {
+        #[expect(non_upper_case_globals, reason = "the headers' spelling")]
+        match query.DeviceTextType {
+            DeviceTextDescription => Some("PCI Device".into()),
+            DeviceTextLocationInformation => {
+                Some(format!("PCI bus {}, device 0, function 0", self.bus_number))
+            }
+            _ => None,
+        }
+    }
+}
