@@ -184,9 +184,8 @@ pub(crate) unsafe fn enter<Arguments>(
     let (rip, slots) = unsafe { (stack.read(), stack.add(1)) };
     let site = Site { rip, rsp: slots.addr(), rbp };
     // SAFETY: as above.
-    Kernel::with(|k| {
-        k.contain(|| k.serve(name, irql, site, || unsafe { routine.invoke(k, slots) }))
-    })
+    let body = |k: &Kernel| unsafe { routine.invoke(k, slots) };
+    Kernel::with(|k| k.contain(|| k.serve(name, irql, site, || body(k))))
 }
 
 impl Kernel {
