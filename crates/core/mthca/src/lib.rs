@@ -1,4 +1,65 @@
-//! The InfiniHost III driver, without its operating system.
+//! The driver for the mem-free InfiniHost III, without its operating system.
+//!
+//! A [`Device`] provides the verbs on top of a [`Platform`]. It outlives resets and power cycles;
+//! each time the card is brought up is a separate [`Running`] life, to which the objects made
+//! during it stay bound.
+//!
+//! Verbs that manage objects hold one mutex and run one firmware command at a time. Posting and
+//! polling take no part in that: each queue owns its state, and callers serialise.
 
 #![cfg_attr(not(test), no_std)]
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+extern crate alloc;
+
+mod av;
+mod card;
+mod chip;
+mod cmd;
+mod cq;
+mod device;
+mod eq;
+mod error;
+mod firmware;
+mod icm;
+mod mad;
+mod mcg;
+mod memory;
+mod mlx;
+mod mr;
+mod pci;
+pub mod platform;
+mod poll;
+mod profile;
+mod qp;
+mod ranges;
+mod self_test;
+#[cfg(test)]
+mod tests;
+mod transaction;
+mod uar;
+mod wq;
+
+pub use device::{Device, Running};
+pub use eq::{EQ_COUNT, Interrupts};
+pub use error::Error;
+pub use platform::Platform;
+
+use ibbus::Status;
+
+type Result<T = ()> = core::result::Result<T, Error>;
+
+fn shared<T>(value: T) -> Result<triomphe::Arc<T>> {
+    triomphe::Arc::try_new(value).map_err(|_| Status::NO_MEMORY.into())
+}
+
+/// Refuses a caller's request unless it is `valid`.
+fn require(valid: bool) -> Result {
+    if valid { Ok(()) } else { Err(Status::INVALID_PARAMETER.into()) }
+}
+
+/// Spreads the driver's own numbers and addresses over a hash table. No peer chooses them.
+fn hash(key: u64) -> u64 {
+    let product = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ product >> 32
+}

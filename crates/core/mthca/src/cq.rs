@@ -1,0 +1,150 @@
+//! Creating and destroying completion queues.
+
+use core::sync::atomic::{AtomicU32, Ordering};
+
+use hashbrown::HashTable;
+use ibbus::{
+    Passive, Status,
+    verbs::{Callback, CqInfo},
+};
+use ribs_infinihost::{cmd::Opcode, cq::CqContext, doorbell::RecordType};
+use triomphe::Arc;
+
+use crate::{
+    Platform, Result,
+    card::{Card, Held},
+    cmd::Command,
+    hash,
+    memory::EntryRing,
+    poll::Poller,
+    profile::{Pool, Table},
+    require, shared,
+    transaction::Claim,
+    wq::{NO_QP, Requests},
+};
+
+/// What a CQ's events reach.
+pub struct Notifier {
+    /// The card ignores an arm doorbell that does not count the events so far.
+    sequence: AtomicU32,
+    handler: Option<Callback>,
+}
+
+impl Notifier {
+    const FIRST_SEQUENCE: u32 = 1;
+
+    /// Only the deferred call of the completion EQ calls this, under that EQ's lock.
+    #[expect(unsafe_code, reason = "a client's handler is a C function")]
+    pub fn notify(&self) {
+        self.sequence.store(self.sequence().wrapping_add(1), Ordering::Release);
+        if let Some(handler) = &self.handler {
+            // SAFETY: the EQ's lock serialises calls, and destroying the CQ takes it.
+            unsafe { handler.call() };
+        }
+    }
+
+    #[inline]
+    pub fn sequence(&self) -> u32 {
+        self.sequence.load(Ordering::Acquire)
+    }
+
+    pub fn has_fired(&self) -> bool {
+        self.sequence() != Self::FIRST_SEQUENCE
+    }
+}
+
+/// The work queues that complete to a CQ.
+pub struct Sources<P: Platform> {
+    pub number: u32,
+    ring: EntryRing<P>,
+    queues: P::SpinLock<HashTable<(u32, Arc<Requests>)>>,
+}
+
+impl<P: Platform> Sources<P> {
+    fn key(qpn: u32, send: bool) -> u32 {
+        qpn << 1 | u32::from(send)
+    }
+
+    pub fn add(&self, requests: &Arc<Requests>) -> Result {
+        let key = Self::key(requests.qpn(), requests.send);
+        let rehash = |(key, _): &(u32, _)| hash((*key).into());
+        P::with_spin_lock(&self.queues, |queues| {
+            queues.try_reserve(1, rehash).map_err(|_| Status::NO_MEMORY)?;
+            queues.insert_unique(hash(key.into()), (key, requests.clone()), rehash);
+            Ok(())
+        })
+    }
+
+    pub fn find(&self, qpn: u32, send: bool) -> Option<Arc<Requests>> {
+        let key = Self::key(qpn, send);
+        P::with_spin_lock(&self.queues, |queues| {
+            queues.find(hash(key.into()), |entry| entry.0 == key).map(|entry| entry.1.clone())
+        })
+    }
+
+    /// Forgets a work queue that the card has stopped, which had `posted` requests in all.
+    ///
+    /// The CQ may be polled meanwhile, so its leftover completions are not removed but disowned.
+    /// An entry that the card rewrites at the same time gets another QP's number either way.
+    pub fn remove(&self, requests: &Requests, posted: u32) {
+        let qpn = requests.qpn();
+        if requests.completed() != posted {
+            for word in (0..self.ring.slots()).map(|position| self.ring.slot(position).word::<0>()) {
+                let disown = |word| (u32::from_be(word) & NO_QP == qpn).then_some(u32::MAX);
+                _ = word.fetch_update(Ordering::AcqRel, Ordering::Acquire, disown);
+            }
+        }
+        requests.close();
+        let key = Self::key(qpn, requests.send);
+        P::with_spin_lock(&self.queues, |queues| {
+            _ = queues.find_entry(hash(key.into()), |entry| entry.0 == key).map(|e| e.remove());
+        });
+    }
+}
+
+pub type Cq<P> = Held<P, Arc<Sources<P>>>;
+
+pub fn create<P: Platform>(
+    card: &Arc<Card<P>>,
+    passive: &Passive,
+    depth: u32,
+    handler: Option<Callback>,
+) -> Result<(Cq<P>, Poller<P>, CqInfo)> {
+    require((1..=card.limits.attributes.max_cq_depth).contains(&depth))?;
+    // One entry always stays free.
+    let entries = (depth + 1).next_power_of_two();
+    let sequence = AtomicU32::new(Notifier::FIRST_SEQUENCE);
+    let notifier = shared(Notifier { sequence, handler })?;
+    let (cq, poller) = Card::create(card, passive, |transaction| {
+        let number = transaction.numbers(Pool::Cq, 1)?;
+        transaction.map_entries(Table::Cq, number..number + 1)?;
+        let (ring, key) = transaction.create_entry_ring(card.pd, entries)?;
+        let [arm, set_ci] =
+            transaction.create_records(number, [RecordType::CQ_ARM, RecordType::CQ_SET_CI])?;
+        let context = CqContext::ZERO
+            .with_translated(true)
+            .with_log_size(entries.trailing_zeros() as u8)
+            .with_uar(card.limits.uar)
+            .with_completion_eqn(card.events.completions.number)
+            .with_pd(card.pd)
+            .with_lkey(key)
+            .with_cqn(number)
+            .with_set_ci_record(set_ci.index)
+            .with_arm_record(arm.index);
+        transaction.send(Command::new(Opcode::SW2HW_CQ, number), &context.0)?;
+        transaction.claim(Claim::Undo(Command::new(Opcode::HW2SW_CQ, number).with_output()))?;
+
+        let queues = P::spin_lock(HashTable::new());
+        let sources = shared(Sources { number, ring: ring.clone(), queues })?;
+        let doorbells = card.doorbells.clone();
+        let poller = Poller::new(ring, [arm, set_ci], doorbells, sources.clone(), notifier.clone())?;
+        card.events.completions.add_cq(number, notifier)?;
+        Ok((sources, poller))
+    })?;
+    let info = CqInfo { number: cq.object.number, depth: entries - 1 };
+    Ok((cq, poller, info))
+}
+
+pub fn destroy<P: Platform>(cq: Cq<P>, passive: &Passive) {
+    cq.destroy(passive, |card, sources| card.events.completions.remove_cq(sources.number));
+}

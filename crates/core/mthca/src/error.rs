@@ -1,0 +1,59 @@
+use alloc::collections::TryReserveError;
+
+use ibbus::Status;
+use ribs_infinihost::{
+    cmd::{self, Opcode},
+    query::FirmwareVersion,
+};
+
+use crate::eq::Delivery;
+
+/// Why the card could not be started, or a verb failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Status(#[from] Status),
+    #[error("the card does not answer: its registers read as all ones")]
+    Gone,
+    #[error("PCI device {vendor:04x}:{device:04x} is not a mem-free InfiniHost III")]
+    UnknownCard { vendor: u16, device: u16 },
+    #[error("firmware {found} is too old: this card needs {needed} or later")]
+    OldFirmware { found: FirmwareVersion, needed: FirmwareVersion },
+    #[error("the card reports {0} that this driver cannot work with")]
+    Unusable(&'static str),
+    #[error("the firmware refused {opcode:?} with {status:?}")]
+    Refused { opcode: Opcode, status: cmd::Status },
+    #[error("the firmware did not finish {0:?} in time")]
+    Timeout(Opcode),
+    #[error("the card reported a catastrophic error")]
+    Catastrophic,
+    #[error("an event queue overflowed")]
+    EventsLost,
+    #[error("the interrupt test failed: the card queued an event, but {0}")]
+    NoInterrupt(Delivery),
+    #[error("the doorbell test failed: writes to BAR 2 do not reach the card")]
+    NoDoorbell,
+    #[error("the completion test failed: the card did not flush a receive")]
+    NoCompletion,
+}
+
+impl From<TryReserveError> for Error {
+    fn from(_: TryReserveError) -> Self {
+        Status::NO_MEMORY.into()
+    }
+}
+
+/// A status says less than an error does, so what the firmware refused is logged here.
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Status(status) => status,
+            Error::Gone | Error::Timeout(_) => Self::LOST,
+            Error::Refused { .. } => {
+                log::warn!("{error}");
+                Self::DEVICE_ERROR
+            }
+            _ => Self::DEVICE_ERROR,
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Loading the firmware and giving it its tables.
+
+use ribs_infinihost::{
+    PAGE_SIZE,
+    cmd::{self, Opcode},
+    query::{DevLim, FirmwareVersion, QueryFw},
+};
+
+use crate::{
+    Error, Platform, Result,
+    cmd::Command,
+    icm::CHUNK_SIZE,
+    mcg::Groups,
+    pci::Model,
+    profile::{Pool, Profile, Table},
+    ranges::Ranges,
+    transaction::{Claim, Transaction},
+};
+
+/// Real firmware asks for about 5 MiB for itself, and less for the bookkeeping of ICM.
+const MAX_AREA_PAGES: u64 = (256 << 20) / PAGE_SIZE as u64;
+
+impl<P: Platform> Transaction<'_, P> {
+    /// Takes a card that has just been reset through `INIT_HCA`.
+    pub fn start_firmware(&mut self, model: &Model) -> Result<QueryFw> {
+        let firmware: QueryFw = self.query(Command::new(Opcode::QUERY_FW, 0))?;
+        check_version(model, firmware.version())?;
+
+        match self.run(Command::new(Opcode::ENABLE_LAM, 0).with_output()) {
+            Ok(_) => self.claim(Claim::Undo(Command::new(Opcode::DISABLE_LAM, 0)))?,
+            Err(Error::Refused { status: cmd::Status::LAM_NOT_PRESENT, .. }) => {}
+            Err(error) => return Err(error),
+        }
+        self.lend_area(Opcode::MAP_FA, Opcode::UNMAP_FA, firmware.fw_pages().into())?;
+        self.run(Command::new(Opcode::RUN_FW, 0))?;
+
+        let offer: DevLim = self.query(Command::new(Opcode::QUERY_DEV_LIM, 0))?;
+        self.start_hca(Profile::new(&offer, model.optimizes_keys)?)?;
+        let FirmwareVersion(major, minor, subminor) = firmware.version();
+        self.resources.limits.attributes.firmware = [major, minor, subminor];
+        Ok(firmware)
+    }
+
+    fn start_hca(&mut self, mut profile: Profile) -> Result {
+        self.resources.limits = profile.limits;
+        self.resources.icm.tables = profile.tables;
+        self.resources.groups = Groups::new(&profile.limits.attributes)?;
+        for pool in Pool::ALL {
+            *pool.of(&mut self.resources.pools) = Ranges::new(pool.of(&mut profile.pools).clone())?;
+        }
+
+        let pages = self.run(Command::new(Opcode::SET_ICM_SIZE, 0).in_param(profile.icm_size))?;
+        self.lend_area(Opcode::MAP_ICM_AUX, Opcode::UNMAP_ICM_AUX, pages)?;
+        for table in Table::ALL {
+            self.map_entries(table, 0..table.of(&mut profile.tables).reserved)?;
+        }
+        self.send(Command::new(Opcode::INIT_HCA, 0), &profile.init_hca().0)?;
+        self.claim(Claim::Undo(Command::new(Opcode::CLOSE_HCA, 0)))
+    }
+
+    /// Lends the firmware pages for its own use, which one command takes back all at once.
+    fn lend_area(&mut self, map: Opcode, unmap: Opcode, pages: u64) -> Result {
+        if pages > MAX_AREA_PAGES {
+            return Err(Error::Unusable("a need for memory"));
+        }
+        let size = pages as usize * PAGE_SIZE;
+        let mut mapped = false;
+        let lent = (0..size).step_by(CHUNK_SIZE).try_for_each(|offset| {
+            let memory = self.allocate(CHUNK_SIZE.min(size - offset))?;
+            self.claim(Claim::Memory(memory.clone()))?;
+            self.map_pages(map, None, &memory).inspect(|()| mapped = true)
+        });
+        if mapped {
+            self.claim(Claim::Undo(Command::new(unmap, 0)))?;
+        }
+        lent
+    }
+}
+
+fn check_version(model: &Model, found: FirmwareVersion) -> Result {
+    if found < model.oldest_firmware {
+        return Err(Error::OldFirmware { found, needed: model.oldest_firmware });
+    }
+    if found < model.last_firmware {
+        log::warn!("firmware {found} is old: {} is the last for this card", model.last_firmware);
+    }
+    Ok(())
+}
