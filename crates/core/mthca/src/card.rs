@@ -151,7 +151,11 @@ impl<P: Platform, T> Held<P, T> {
 }
 
 /// Undoes the start-up, with the firmware's help if it is still there to give it.
-fn shut_down<P: Platform>(mut resources: Resources<P>, passive: &Passive, connection: Option<P::Connection>) {
+fn shut_down<P: Platform>(
+    mut resources: Resources<P>,
+    passive: &Passive,
+    connection: Option<P::Connection>,
+) {
     resources.commands.chip.allow_intx(false);
     drop(connection);
     resources.commands.by_event = false;

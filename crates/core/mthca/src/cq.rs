@@ -89,7 +89,8 @@ impl<P: Platform> Sources<P> {
     pub fn remove(&self, requests: &Requests, posted: u32) {
         let qpn = requests.qpn();
         if requests.completed() != posted {
-            for word in (0..self.ring.slots()).map(|position| self.ring.slot(position).word::<0>()) {
+            for word in (0..self.ring.slots()).map(|position| self.ring.slot(position).word::<0>())
+            {
                 let disown = |word| (u32::from_be(word) & NO_QP == qpn).then_some(u32::MAX);
                 _ = word.fetch_update(Ordering::AcqRel, Ordering::Acquire, disown);
             }
@@ -137,7 +138,8 @@ pub fn create<P: Platform>(
         let queues = P::spin_lock(HashTable::new());
         let sources = shared(Sources { number, ring: ring.clone(), queues })?;
         let doorbells = card.doorbells.clone();
-        let poller = Poller::new(ring, [arm, set_ci], doorbells, sources.clone(), notifier.clone())?;
+        let poller =
+            Poller::new(ring, [arm, set_ci], doorbells, sources.clone(), notifier.clone())?;
         card.events.completions.add_cq(number, notifier)?;
         Ok((sources, poller))
     })?;

@@ -93,7 +93,13 @@ impl<P: Platform> Device<P> {
         P::with_spin_lock(&self.card, |card| card.clone()).ok_or(Status::LOST)
     }
 
-    fn set_member(passive: &Passive, qp: &qp::Qp<P>, mgid: &Gid, mlid: u16, member: bool) -> Result {
+    fn set_member(
+        passive: &Passive,
+        qp: &qp::Qp<P>,
+        mgid: &Gid,
+        mlid: u16,
+        member: bool,
+    ) -> Result {
         let group = (ribs_wire::Gid(*mgid), mlid);
         Ok(qp.card.control(passive, |card| qp.object.set_member(card, group, member))?)
     }
@@ -176,7 +182,9 @@ impl<P: Platform> Provider for Device<P> {
     }
 
     fn alloc_pd(&self, passive: &Passive) -> Result<(Self::Pd, u32)> {
-        Ok(Card::create(&self.card()?, passive, |card| card.create_pd().map(|pd| (pd, pd.local_key)))?)
+        Ok(Card::create(&self.card()?, passive, |card| {
+            card.create_pd().map(|pd| (pd, pd.local_key))
+        })?)
     }
 
     fn free_pd(&self, passive: &Passive, pd: Self::Pd) {
@@ -202,7 +210,12 @@ impl<P: Platform> Provider for Device<P> {
         region.destroy(passive, |_, _| {});
     }
 
-    fn create_cq(&self, passive: &Passive, depth: u32, handler: Callback) -> Result<(NewCq<Self>, CqInfo)> {
+    fn create_cq(
+        &self,
+        passive: &Passive,
+        depth: u32,
+        handler: Callback,
+    ) -> Result<(NewCq<Self>, CqInfo)> {
         let (cq, poller, info) = cq::create(&self.card()?, passive, depth, Some(handler))?;
         Ok((NewCq { cq, poller }, info))
     }

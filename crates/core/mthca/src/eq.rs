@@ -265,7 +265,13 @@ impl<P: Platform> Transaction<'_, P> {
             .with_lkey(key);
         self.send(Command::new(Opcode::SW2HW_EQ, number.into()), &context.0)?;
         self.claim(Claim::Undo(Command::new(Opcode::HW2SW_EQ, number.into()).with_output()))?;
-        Ok(Eq { number, delivery, ring, consumed: AtomicU32::new(0), cqs: P::spin_lock(Vec::new()) })
+        Ok(Eq {
+            number,
+            delivery,
+            ring,
+            consumed: AtomicU32::new(0),
+            cqs: P::spin_lock(Vec::new()),
+        })
     }
 
     /// Has the card send events and interrupt. Interrupts must be connected first.

@@ -43,7 +43,12 @@ pub fn port_rate(port: u16, response: &Mad) -> Option<(u16, u32)> {
 
 impl<P: Platform> Transaction<'_, P> {
     /// As [`ibbus::lower::HcaRegistration::process_mad`] describes it.
-    pub fn process_mad(&mut self, port: u16, received: Option<&Completion>, request: &Mad) -> Result<Mad> {
+    pub fn process_mad(
+        &mut self,
+        port: u16,
+        received: Option<&Completion>,
+        request: &Mad,
+    ) -> Result<Mad> {
         require(self.resources.limits.has_port(port))?;
         if !has_agent(&request.header) {
             return Err(Status::UNSUPPORTED.into());

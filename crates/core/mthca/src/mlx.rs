@@ -47,7 +47,12 @@ impl<P: Platform> Headers<P> {
 
     /// Fills in the WQE at `position` and returns its size, unless `send` is no MAD or has too
     /// many segments.
-    pub fn write(&self, send: &Datagram<'_>, wqe: Slot<'_, NEXT_HEAD>, position: u32) -> Option<usize> {
+    pub fn write(
+        &self,
+        send: &Datagram<'_>,
+        wqe: Slot<'_, NEXT_HEAD>,
+        position: u32,
+    ) -> Option<usize> {
         let payload = send.segments.get();
         let length: u64 = payload.iter().map(|segment| u64::from(segment.length)).sum();
         let icrc = DataSegment::ZERO.with_inline(true).with_byte_count(ICRC_SIZE as u32);

@@ -40,7 +40,12 @@ impl<P: Platform> Transaction<'_, P> {
     }
 
     /// Allocates a queue's memory, and returns it with the key of a region where it starts at zero.
-    pub fn create_ring(&mut self, pd: u32, length: usize, access: Access) -> Result<(Memory<P>, u32)> {
+    pub fn create_ring(
+        &mut self,
+        pd: u32,
+        length: usize,
+        access: Access,
+    ) -> Result<(Memory<P>, u32)> {
         let memory = self.allocate(length.next_multiple_of(PAGE_SIZE))?;
         let key = self.translate(&memory, Mpt::ZERO.with_pd(pd).with_access(access))?;
         Ok((memory.part(0, length)?, key))
@@ -72,8 +77,11 @@ impl<P: Platform> Transaction<'_, P> {
         if self.resources.limits.optimizes_keys {
             key |= (index >> 3 & 1) << 23;
         }
-        let mpt =
-            mpt.with_status(MPT_SOFTWARE_OWNED).with_memory_io(true).with_region(true).with_key(key);
+        let mpt = mpt
+            .with_status(MPT_SOFTWARE_OWNED)
+            .with_memory_io(true)
+            .with_region(true)
+            .with_key(key);
         self.send(Command::new(Opcode::SW2HW_MPT, index), &mpt.0)?;
         self.claim(Claim::Undo(Command::new(Opcode::HW2SW_MPT, index).op_modifier(NO_OUTPUT)))?;
         Ok(memory_key(key))

@@ -130,7 +130,8 @@ impl<P: Platform> Poller<P> {
         if !self.doorbells.are_connected() {
             return;
         }
-        let arm = if arm == Arm::SOLICITED { doorbell::Arm::SOLICITED } else { doorbell::Arm::NEXT };
+        let arm =
+            if arm == Arm::SOLICITED { doorbell::Arm::SOLICITED } else { doorbell::Arm::NEXT };
         let sequence = self.notifier.sequence() as u8;
         self.arm.set(
             doorbell::Record::ZERO

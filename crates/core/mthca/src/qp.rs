@@ -67,7 +67,8 @@ pub fn create<P: Platform>(
         let wire_qpn = card.limits.wire_qpn(number);
         let header_bytes = if special { sq.slots * HEADER_STRIDE } else { 0 } as usize;
         let length = sq.end() as usize + header_bytes;
-        let (region, key) = transaction.create_ring(pd.object.number, length, Access::LOCAL_READ)?;
+        let (region, key) =
+            transaction.create_ring(pd.object.number, length, Access::LOCAL_READ)?;
         let [sq_record, rq_record] =
             transaction.create_records(number, [RecordType::SQ, RecordType::RQ])?;
         let [send_cq, receive_cq] = cqs.map(|cq| cq.object.clone());
@@ -89,7 +90,7 @@ pub fn create<P: Platform>(
         });
         let sends = Requests::new(number, wire_qpn, true, &sq)?;
         let receives = Requests::new(number, wire_qpn, false, &rq)?;
-        let queue = |requests: &Arc<_>, record| {
+        let queue = |requests: &Arc<Requests>, record| {
             WorkQueue::new(requests.clone(), record, card.doorbells.clone())
         };
         let most = card.limits.attributes.max_receive_segments;
@@ -149,7 +150,8 @@ impl<P: Platform> Transaction<'_, P> {
     /// Tells the card which numbers stand for QP0 and QP1.
     pub fn configure_special_qps(&mut self) -> Result {
         for qpn in [qp::SMI, qp::GSI] {
-            let configure = |first| Command::new(Opcode::CONF_SPECIAL_QP, first).op_modifier(qpn as u8);
+            let configure =
+                |first| Command::new(Opcode::CONF_SPECIAL_QP, first).op_modifier(qpn as u8);
             self.run(configure(self.resources.limits.first_special_qp + qpn * MAX_PORTS as u32))?;
             self.claim(Claim::Undo(configure(0)))?;
         }
@@ -200,13 +202,19 @@ impl<P: Platform> State<P> {
         let mut optional = Optional::empty();
         if state == QpState::INIT {
             require(change.pkey_index < transaction.resources.limits.port.max_pkeys())?;
-            context.set_primary_path(context.primary_path().with_pkey_index(change.pkey_index as u8));
+            context
+                .set_primary_path(context.primary_path().with_pkey_index(change.pkey_index as u8));
             optional |= Optional::PKEY_INDEX;
             optional.set(Optional::PORT, self.kind == QpKind::UD);
         }
         if matches!(state, QpState::INIT | QpState::RTS) {
             context.set_qkey(change.qkey);
             optional |= Optional::QKEY;
+        }
+        let [(sends, _), (receives, _)] = &self.queues;
+        if state == QpState::ERROR {
+            // No doorbell would tell the card to flush a later receive.
+            receives.allow_posting(false);
         }
         let parameters = QpParams::ZERO.with_optional(optional).with_context(context);
         transaction.send(self.command(opcode), &parameters.0)?;
@@ -222,8 +230,11 @@ impl<P: Platform> State<P> {
             transaction.send(self.port_command(Opcode::INIT_IB), &port.0)?;
         }
         self.state.store(state.0, Ordering::Relaxed);
-        let [(sends, _), (receives, _)] = &self.queues;
-        if state == QpState::INIT { receives.open() } else if state != QpState::RTR { sends.open() }
+        match state {
+            QpState::INIT => receives.allow_posting(true),
+            QpState::RTS => sends.allow_posting(true),
+            _ => {}
+        }
         Ok(())
     }
 
@@ -266,7 +277,8 @@ impl<P: Platform> State<P> {
     fn reset(&self, transaction: &mut Transaction<'_, P>) {
         transaction.detach_all(self.context.local_qpn());
         if self.state() != QpState::RESET {
-            transaction.insist(self.command(Opcode::TO_RST_QP).op_modifier(NO_OUTPUT | FROM_ANY_STATE));
+            transaction
+                .insist(self.command(Opcode::TO_RST_QP).op_modifier(NO_OUTPUT | FROM_ANY_STATE));
         }
         if self.holds_link_up() {
             transaction.insist(self.port_command(Opcode::CLOSE_IB));
@@ -274,13 +286,20 @@ impl<P: Platform> State<P> {
     }
 }
 
-pub fn destroy<P: Platform>(qp: Qp<P>, passive: &Passive, sends: SendQueue<P>, receives: ReceiveQueue<P>) {
+pub fn destroy<P: Platform>(
+    qp: Qp<P>,
+    passive: &Passive,
+    sends: SendQueue<P>,
+    receives: ReceiveQueue<P>,
+) {
     // If this fails, the card is halted and has let go of the QP anyway.
     _ = qp.card.control(passive, |transaction| {
         qp.object.reset(transaction);
         Ok(())
     });
-    for ((requests, cq), posted) in qp.object.queues.iter().zip([sends.queue.posted, receives.queue.posted]) {
+    for ((requests, cq), posted) in
+        qp.object.queues.iter().zip([sends.queue.posted, receives.queue.posted])
+    {
         cq.remove(requests, posted);
     }
     qp.destroy(passive, |_, _| {});

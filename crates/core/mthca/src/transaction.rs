@@ -143,7 +143,10 @@ impl<P: Platform> Transaction<'_, P> {
         Memory::new(&*self.resources.commands.chip.platform, self.passive, length)
     }
 
-    fn release(&mut self, claims: impl IntoIterator<IntoIter: DoubleEndedIterator<Item = Claim<P>>>) {
+    fn release(
+        &mut self,
+        claims: impl IntoIterator<IntoIter: DoubleEndedIterator<Item = Claim<P>>>,
+    ) {
         for claim in claims.into_iter().rev() {
             match claim {
                 Claim::Numbers(pool, run) => pool.of(&mut self.resources.pools).give(run),

@@ -35,7 +35,8 @@ impl<P: Platform> Clone for Doorbells<P> {
 impl<P: Platform> Doorbells<P> {
     pub fn map(chip: Arc<Chip<P>>, passive: &Passive, uar: u32) -> Result<Self> {
         let start = u64::from(uar) * PAGE_SIZE as u64;
-        let page = chip.platform.map_registers(passive, UAR_BAR, start..start + PAGE_SIZE as u64)?;
+        let page =
+            chip.platform.map_registers(passive, UAR_BAR, start..start + PAGE_SIZE as u64)?;
         Ok(Self { chip, page })
     }
 
@@ -78,7 +79,11 @@ impl<P: Platform> Record<P> {
 
 impl<P: Platform> Transaction<'_, P> {
     /// Every queue needs one record from the start of the context and one from its end.
-    pub fn create_records(&mut self, number: u32, types: [RecordType; 2]) -> Result<[Record<P>; 2]> {
+    pub fn create_records(
+        &mut self,
+        number: u32,
+        types: [RecordType; 2],
+    ) -> Result<[Record<P>; 2]> {
         let [low_type, high_type] = types;
         let low = self.numbers(Pool::RecordPair, 1)?;
         let high = (UARC_SIZE / RECORD_SIZE) as u32 - 1 - low;

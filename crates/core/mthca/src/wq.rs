@@ -58,7 +58,10 @@ impl Shape {
         self.base + self.slots * self.stride
     }
 
-    pub fn ring<P: Platform, const HEAD: usize>(&self, region: &Memory<P>) -> Result<Ring<P, HEAD>> {
+    pub fn ring<P: Platform, const HEAD: usize>(
+        &self,
+        region: &Memory<P>,
+    ) -> Result<Ring<P, HEAD>> {
         let memory = region.part(self.base as usize, (self.end() - self.base) as usize)?;
         Ring::new(memory, self.stride, self.segments)
     }
@@ -107,8 +110,8 @@ impl Requests {
         Self::new(u32::MAX, NO_QP, false, &Shape { base: 0, slots: 0, stride: 1, segments: 0 })
     }
 
-    pub fn open(&self) {
-        self.open.store(true, Ordering::Release);
+    pub fn allow_posting(&self, allowed: bool) {
+        self.open.store(allowed, Ordering::Release);
     }
 
     pub fn close(&self) {
@@ -136,7 +139,8 @@ impl Requests {
         if qpn != self.qpn() {
             return None;
         }
-        let request = self.slots.get((address.wrapping_sub(self.base) >> self.log_stride) as usize)?;
+        let request =
+            self.slots.get((address.wrapping_sub(self.base) >> self.log_stride) as usize)?;
         let count = request.count.load(Ordering::Acquire);
         (count.wrapping_sub(self.completed()).cast_signed() > 0).then(|| {
             let id = request.id.load(Ordering::Relaxed);
@@ -253,7 +257,10 @@ fn chain<P: Platform>(ring: &Ring<P, NEXT_HEAD>, shape: &Shape, units: usize) {
 
 #[inline(always)]
 pub fn data_segment(segment: &Segment) -> DataSegment {
-    DataSegment::ZERO.with_length(segment.length).with_lkey(segment.key).with_address(segment.address)
+    DataSegment::ZERO
+        .with_length(segment.length)
+        .with_lkey(segment.key)
+        .with_address(segment.address)
 }
 
 enum SendRing<P: Platform> {
@@ -298,9 +305,11 @@ impl<P: Platform> SendQueue<P> {
         let mut all = Posted { count: 0, status: Status::SUCCESS };
         for batch in sends.chunks(MAX_BATCH) {
             let posted = match &self.ring {
-                SendRing::Special(ring, headers) => self.queue.send(ring, batch, |send, slot, at| {
-                    Some((SendOpcode::SEND, headers.write(send, slot, at)?))
-                }),
+                SendRing::Special(ring, headers) => {
+                    self.queue.send(ring, batch, |send, slot, at| {
+                        Some((SendOpcode::SEND, headers.write(send, slot, at)?))
+                    })
+                }
                 SendRing::Datagram(_) => self.post(batch),
             };
             all = Posted { count: all.count + posted.count, ..posted };
@@ -313,7 +322,10 @@ impl<P: Platform> SendQueue<P> {
 }
 
 #[inline(always)]
-fn write_datagram(send: &Datagram<'_>, slot: Slot<'_, DATAGRAM_HEAD>) -> Option<(SendOpcode, usize)> {
+fn write_datagram(
+    send: &Datagram<'_>,
+    slot: Slot<'_, DATAGRAM_HEAD>,
+) -> Option<(SendOpcode, usize)> {
     let segments = send.segments.get();
     if !slot.fill(segments.iter().map(data_segment)) {
         return None;

@@ -22,6 +22,7 @@ extern crate alloc;
 
 mod device;
 mod dpc;
+pub mod hardware;
 mod interface;
 mod irp;
 mod irql;
