@@ -12,7 +12,12 @@ use ribs_wdm::{Dispatch, Passive, info, time, warn};
 use ribs_wire::{Gid, ipoib::Mac};
 use triomphe::Arc;
 
-use crate::{port::Port, ring, settings::Settings, state::Queues};
+use crate::{
+    port::{Listener, Port},
+    ring,
+    settings::Settings,
+    state::Queues,
+};
 
 /// A send that the HCA sits on for this long, or at most twice as long, has stalled.
 const STALL: Duration = Duration::from_secs(5);
@@ -38,6 +43,7 @@ struct Endpoint {
 
 pub struct Control {
     port: Arc<Port>,
+    listener: Listener,
     edge: upper::Interface,
     settings: Settings,
     mac: Mac,
@@ -52,10 +58,11 @@ pub struct Control {
 }
 
 impl Control {
-    pub fn new(port: Arc<Port>, edge: upper::Interface, settings: Settings, mac: Mac) -> Self {
+    pub fn new(listener: Listener, edge: upper::Interface, settings: Settings, mac: Mac) -> Self {
         Self {
             mgid: Gid::ipoib_broadcast(edge.pkey()),
-            port,
+            port: listener.port.clone(),
+            listener,
             edge,
             settings,
             mac,
@@ -234,13 +241,9 @@ impl Control {
     fn create_queues(&mut self, passive: &Passive, qkey: u32) -> ibbus::Result {
         let (hca, pkey_index) = (self.edge.hca(), self.place.pkey_index);
         let Settings { sends, receives, .. } = self.settings;
-        let port = self.port.clone();
-        #[expect(unsafe_code, reason = "the edge's contract gives the IRQL")]
-        // SAFETY: a CQ's handler is called at DISPATCH_LEVEL.
-        let handler = move || port.poll(&unsafe { Dispatch::assume() }, false);
-
+        let listener = self.listener.clone();
         let pd = hca.alloc_pd(passive)?;
-        let cq = hca.create_cq(passive, sends + receives, handler)?;
+        let cq = hca.create_cq(passive, sends + receives, move || listener.poll_soon())?;
         let capacity =
             QpCapacity { sends, receives, send_segments: ring::segments(hca), receive_segments: 1 };
         let request = QpRequest { kind: QpKind::UD, port: self.edge.port(), capacity };
@@ -251,12 +254,11 @@ impl Control {
 
         let queues = Queues { sends, receives, cq, pd: pd.clone(), qpn: qp.info().number, qkey };
         self.endpoint = Some(Endpoint { qp, pd, pkey_index, qkey, attached: None });
-        let port = &self.port;
-        port.with(|state, _| {
+        self.port.with(|state, _| {
             state.queues = Some(queues);
             state.replenish();
         });
-        Dispatch::raise(|dispatch| port.poll(dispatch, false));
+        self.listener.poll_soon();
         Ok(())
     }
 

@@ -29,6 +29,7 @@ const USUAL_MTU: u16 = 2048;
 
 pub struct Ipoib {
     port: Arc<Port>,
+    listener: Listener,
     edge: upper::Interface,
     settings: Settings,
     mac: Mac,
@@ -59,9 +60,10 @@ impl Miniport for Ipoib {
         info!("port {} ({mac}): GUID {guid}, P_Key {pkey:#06x}", edge.port());
 
         let port = Port::new(adapter)?;
-        let client = edge.open(passive, Listener(port.clone()))?;
+        let listener = Listener::new(port.clone())?;
+        let client = edge.open(passive, listener.clone())?;
         let largest = client.query_port(edge.port())?.max_mtu.max(USUAL_MTU);
-        let ready = port.clone();
+        let ready = listener.clone();
         let ready = move || ready.mapping_ready();
         port.open(State::new(
             &edge,
@@ -72,11 +74,12 @@ impl Miniport for Ipoib {
             Receiver::new(passive, edge.hca(), port.adapter(), settings.receives, largest)?,
         ));
         let (mtu, control) = (SpinLock::new(USUAL_MTU), SpinLock::new(None));
-        Ok(Self { port, edge, settings, mac, mtu, control })
+        Ok(Self { port, listener, edge, settings, mac, mtu, control })
     }
 
     fn start(&self, passive: &Passive) -> Result {
-        let control = Control::new(self.port.clone(), self.edge.clone(), self.settings, self.mac);
+        let control =
+            Control::new(self.listener.clone(), self.edge.clone(), self.settings, self.mac);
         let thread = Thread::spawn(passive, |passive| control.run(passive))?;
         self.control.with(|control| *control = Some(thread));
         Ok(())

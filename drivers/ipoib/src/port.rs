@@ -8,7 +8,7 @@ use core::{
 
 use ibbus::upper::{Group, Handler, Path};
 use ribs_ndis::{Adapter, Chain, Completed, ReceiveList, SendList};
-use ribs_wdm::{Dispatch, Event, Result, SpinLock, shared};
+use ribs_wdm::{Dispatch, Dpc, Event, Next, Result, SpinLock, shared};
 use triomphe::Arc;
 
 use crate::state::{Polled, State};
@@ -112,13 +112,6 @@ impl Port {
         self.adapter.complete(refused);
     }
 
-    pub fn mapping_ready(&self) {
-        self.with(|state, done| {
-            state.sender.ring.awaiting_mapping = false;
-            state.transmit(done);
-        });
-    }
-
     #[inline]
     pub fn returned(&self, lists: Chain<ReceiveList>) {
         let count = lists.len();
@@ -131,6 +124,9 @@ impl Port {
     pub fn poll(&self, dispatch: &Dispatch, resuming: bool) {
         for batch in 0..BATCHES_AT_ONCE {
             let polled = self.with(|state, done| {
+                if mem::take(&mut state.unblocked) {
+                    state.transmit(done);
+                }
                 if mem::replace(&mut state.polling, true) && batch == 0 && !resuming {
                     return None;
                 }
@@ -160,22 +156,52 @@ impl Port {
     }
 }
 
-/// Hears from the access layer.
-pub struct Listener(pub Arc<Port>);
+/// Hears from the HCA and the access layer. They may call with locks of their own held, so whatever
+/// leads to NDIS is left to a DPC. Drop it at `PASSIVE_LEVEL`.
+#[derive(Clone)]
+pub struct Listener {
+    pub port: Arc<Port>,
+    dpc: Arc<Dpc>,
+}
+
+impl Listener {
+    pub fn new(port: Arc<Port>) -> Result<Self> {
+        let polled = port.clone();
+        let dpc = Dpc::new(move |dispatch| {
+            polled.poll(dispatch, false);
+            Next::Idle
+        })?;
+        Ok(Self { port, dpc: shared(dpc)? })
+    }
+
+    /// Has the CQ worked through and armed.
+    pub fn poll_soon(&self) {
+        self.dpc.queue();
+    }
+
+    pub fn mapping_ready(&self) {
+        self.unblock(|state| state.sender.ring.awaiting_mapping = false);
+    }
+
+    fn unblock(&self, change: impl FnOnce(&mut State) + Send) {
+        self.port.with(|state, _| {
+            change(state);
+            state.unblocked = true;
+        });
+        self.poll_soon();
+    }
+}
 
 impl Handler for Listener {
     fn event(&self, event: ibbus::Event) {
-        self.0.with(|state, _| state.event(event));
+        self.port.with(|state, _| state.event(event));
     }
 
     fn path(&self, token: u64, path: ibbus::Result<&Path>) {
-        self.0.with(|state, done| {
-            state.path_found(token, path);
-            state.transmit(done);
-        });
+        self.unblock(|state| state.path_found(token, path));
     }
 
     fn group(&self, _token: u64, group: ibbus::Result<&Group>) {
-        self.0.with(|state, _| state.mail.post().group = Some(group.copied()));
+        self.port.with(|state, _| state.mail.post().group = Some(group.copied()));
     }
 }

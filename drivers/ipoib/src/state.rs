@@ -85,6 +85,8 @@ pub struct State {
     pub stopped: bool,
     /// Some processor is working through the CQ.
     pub polling: bool,
+    /// A mapping or a path that sends were waiting for has come.
+    pub unblocked: bool,
     pub hca_lost: bool,
     /// The broadcast group's, while the link is up.
     pub mtu: Option<u16>,
@@ -115,6 +117,7 @@ impl State {
             running: false,
             stopped: false,
             polling: false,
+            unblocked: false,
             hca_lost: false,
             mtu: None,
             mail,
