@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, iter::successors, rc::Rc};
 
-use super::{Driver, abi::*, violation};
+use super::{Driver, Turns, abi::*, violation};
 use crate::{Export, Kernel};
 
 ribs_wdk_abi::constants! {
@@ -33,8 +33,8 @@ pub(super) struct Record {
     is_deleted: Cell<bool>,
     /// As last reported with `PoSetPowerState`.
     pub power: Cell<u32>,
-    /// Whether a device power IRP is in the stack that this object is the base of.
-    pub is_changing_power: Cell<bool>,
+    /// For the power IRPs of the stack that this object is the base of.
+    pub power_turns: Turns,
 }
 
 impl Device {
@@ -67,7 +67,7 @@ impl Device {
             lower: Cell::new(None),
             is_deleted: Cell::new(false),
             power: Cell::new(0),
-            is_changing_power: Cell::new(false),
+            power_turns: Turns::default(),
         }));
         device.update(k, |object| {
             (object.Type, object.Size) = (IO_TYPE_DEVICE, size as u16);

@@ -13,6 +13,7 @@ mod rules;
 mod synchronous;
 #[cfg(test)]
 pub(crate) mod tests;
+mod turns;
 mod work_item;
 
 use std::{cell::RefCell, collections::BTreeMap, fmt, rc::Rc};
@@ -22,6 +23,7 @@ pub(crate) use self::{
     driver::Driver,
     irp::{IofCallDriver, IofCompleteRequest, Irp},
     synchronous::{IoForwardIrpSynchronously, Request},
+    turns::Turns,
 };
 use crate::{
     Export, ImageId, Kernel,

@@ -15,7 +15,7 @@ fn PoCallDriver(k: &Kernel, device: Device, irp: Irp) -> NTSTATUS {
 /// Does nothing, as on every Windows since Vista.
 fn PoStartNextPowerIrp(_: &Kernel, _: Irp) {}
 
-/// Sends the request from a worker thread, once no other is in the stack. No device here can wake
+/// Sends the request from a worker thread, after those requested before it. No device here can wake
 /// the machine, so `IRP_MN_WAIT_WAKE` is refused.
 pub(crate) fn PoRequestPowerIrp(
     k: &Kernel,
@@ -37,7 +37,7 @@ pub(crate) fn PoRequestPowerIrp(
     stack.iter().for_each(|device| device.reference(k));
     let request = Request::power(minor, Power { Type: DevicePowerState, State: state });
     let built = request.build(k, device.top(k), move |k, result| {
-        base.record(k).is_changing_power.set(false);
+        base.record(k).power_turns.end();
         if callback != 0 {
             let arguments =
                 [device.0, minor.into(), state as usize, context, &raw const result as usize];
@@ -45,10 +45,9 @@ pub(crate) fn PoRequestPowerIrp(
         }
     });
     k.write_optional(made, built.irp);
+    let turn = record.power_turns.take();
     k.spawn("power request", move |k| {
-        while record.is_changing_power.replace(true) {
-            k.wait_until("an earlier power IRP", None, || !record.is_changing_power.get());
-        }
+        record.power_turns.wait(k, "an earlier power IRP", turn);
         built.send(k);
         stack.iter().for_each(|device| device.dereference(k));
     });

@@ -501,7 +501,10 @@ pub(crate) fn request_power(k: &Kernel, device: Device, states: &[u32]) -> Durat
 fn power_requests_enter_a_stack_one_at_a_time() {
     run(|k| {
         let pdo = stack(k, &[succeed_later, skip]).base(k);
-        assert_eq!(request_power(k, pdo, &[PowerDeviceD3; 3]).as_millis(), 3);
+        assert_eq!(
+            request_power(k, pdo, &[PowerDeviceD0, PowerDeviceD0, PowerDeviceD3]).as_millis(),
+            3
+        );
         assert_eq!(PoSetPowerState(k, pdo, DevicePowerState, PowerDeviceD0), PowerDeviceD3);
     });
 }

@@ -60,7 +60,7 @@ impl Machine {
 
     /// Whether the PnP manager has done all that it was asked to.
     pub fn is_pnp_idle(&self) -> bool {
-        self.kernel.pnp.actions_done == self.kernel.pnp.actions_queued
+        self.kernel.pnp.actions.is_idle()
     }
 
     pub fn devices(&self) -> DeviceTree {

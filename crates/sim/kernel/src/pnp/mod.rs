@@ -17,11 +17,7 @@ mod start;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    cell::{Cell, RefCell},
-    fmt,
-    rc::Rc,
-};
+use std::{cell::RefCell, fmt, rc::Rc};
 
 use ribs_sim_base::Topic;
 
@@ -34,7 +30,7 @@ use crate::{
     Export, ImageId, Kernel, Task,
     abi::PNP_DETECTED_FATAL_ERROR,
     io::{
-        Device,
+        Device, Turns,
         abi::{GUID, QueryInterface},
     },
 };
@@ -45,18 +41,17 @@ pub(crate) const EXPORTS: &[&[Export]] = &[routines::EXPORTS];
 pub(crate) struct State {
     /// Oldest first.
     nodes: RefCell<Vec<Rc<Node>>>,
-    actions_queued: Cell<u64>,
-    actions_done: Cell<u64>,
+    actions: Turns,
     interface_names: RefCell<Vec<(GUID, String)>>,
     pci: pci::Bus,
 }
 
 fn queue<T: 'static>(k: &Kernel, action: impl FnOnce(&Kernel) -> T + 'static) -> Task<T> {
-    let turn = k.pnp.actions_queued.replace(k.pnp.actions_queued.get() + 1);
+    let turn = k.pnp.actions.take();
     k.spawn("PnP manager", move |k| {
-        k.wait_until("an earlier PnP action", None, || k.pnp.actions_done.get() == turn);
+        k.pnp.actions.wait(k, "an earlier PnP action", turn);
         let result = action(k);
-        k.pnp.actions_done.set(turn + 1);
+        k.pnp.actions.end();
         result
     })
 }

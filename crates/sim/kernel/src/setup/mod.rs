@@ -77,7 +77,7 @@ pub(crate) fn load(k: &Kernel, service: &str) -> Result<ImageId, String> {
     }
     let bytes = package.file(&file).ok_or_else(|| format!("the package has no {file}"))?;
     let pdb = Some(package.folder.join(&file).with_extension("pdb")).filter(|pdb| pdb.is_file());
-    k.load_image(&file, bytes, pdb).map_err(|error| error.to_string())
+    k.load_image(&file, bytes, pdb).map_err(|error| format!("{file}: {error}"))
 }
 
 /// The identifier score of a model's IDs for a device; lower is better.
