@@ -51,6 +51,11 @@ impl Certificate {
         self.x509.to_der().expect("what was decoded can be encoded")
     }
 
+    /// As OpenSSL's tools take it.
+    pub fn to_pem(&self) -> String {
+        self.x509.to_pem(LineEnding::LF).expect("what was decoded can be encoded")
+    }
+
     pub(crate) fn subject(&self) -> &Name {
         &self.x509.tbs_certificate.subject
     }

@@ -35,7 +35,7 @@ pub fn prepare() -> Result<PathBuf> {
 fn definition(image: &str) -> String {
     let exports = ribs_wdk_abi::routines()
         .filter(|(_, routine)| routine.exported && routine.module == image)
-        .map(|(name, _)| format!("{name}\n"));
+        .map(|(name, routine)| format!("{name}{}\n", if routine.is_data { " DATA" } else { "" }));
     format!("LIBRARY {image}\nEXPORTS\n{}", exports.collect::<String>())
 }
 
