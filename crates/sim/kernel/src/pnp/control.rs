@@ -1,11 +1,13 @@
 //! What a user does to a machine's devices. Each change is queued, and runs as the machine advances.
 
-use std::{mem::MaybeUninit, rc::Rc};
+use std::{mem::MaybeUninit, path::PathBuf, rc::Rc};
 
 use ribs_package::Package;
 use ribs_sim_base::pci::Function;
 
-use super::{DeviceState, DeviceTree, Node, Problem, enumerate, pci, queue, remove, start};
+use super::{
+    DeviceState, DeviceTree, Node, Problem, drivers, enumerate, pci, queue, remove, start,
+};
 use crate::{
     ImageId, Kernel, Machine, Task,
     io::{Driver, Request, abi::*},
@@ -46,6 +48,18 @@ impl Machine {
             start::bring_up(k, &node);
             node.to_string()
         })
+    }
+
+    /// Takes an image that is in no package, such as `sample.sys`, through DriverEntry, DriverUnload
+    /// and the leak check.
+    pub fn run_driver(
+        &self,
+        file: &str,
+        image: Vec<u8>,
+        pdb: Option<PathBuf>,
+    ) -> Task<Result<(), Problem>> {
+        let file = file.to_owned();
+        queue(&self.kernel, move |k| drivers::run(k, &file, &image, pdb))
     }
 
     /// Grants a card at most `count` MSI-X messages from its next start; with none it gets INTx.

@@ -1,13 +1,14 @@
 //! Loading drivers when a device needs them, adding them to its stack, and unloading them.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use ribs_sim_base::Topic;
 
 use super::{Node, Problem};
 use crate::{
-    Kernel,
+    ImageId, Kernel,
     io::{self, Driver, abi::*, violation},
+    registry::Key,
     setup,
 };
 
@@ -22,6 +23,34 @@ pub(super) fn load(k: &Kernel, service: &str) -> Result<Driver, Problem> {
     }
     let id = setup::load(k, service)
         .map_err(|cause| Problem::FailedLoad { service: service.into(), cause })?;
+    initialize(k, service, id)
+}
+
+/// Takes an image that is in no package through DriverEntry and DriverUnload.
+pub(super) fn run(
+    k: &Kernel,
+    file: &str,
+    bytes: &[u8],
+    pdb: Option<PathBuf>,
+) -> Result<(), Problem> {
+    let service = file.rsplit_once('.').map_or(file, |(stem, _)| stem);
+    let id = k.load_image(file, bytes, pdb).map_err(|error| Problem::FailedLoad {
+        service: service.into(),
+        cause: error.to_string(),
+    })?;
+    k.hive().create(&Key::service(service));
+    let driver = initialize(k, service, id)?;
+    match driver.read(k).DriverUnload {
+        0 => k.log(
+            Topic::Pnp,
+            format_args!("{service} has no DriverUnload, so it cannot be unloaded"),
+        ),
+        _ => unload(k, driver),
+    }
+    Ok(())
+}
+
+fn initialize(k: &Kernel, service: &str, id: ImageId) -> Result<Driver, Problem> {
     let (driver, image) = (Driver::create(k, service, id), k.image(id));
     driver.update(k, |object| {
         (object.DriverStart, object.DriverSize) = (image.base(), image.size() as u32)
@@ -77,16 +106,18 @@ pub(super) fn add_device(k: &Kernel, driver: Driver, node: &Node) -> Result<(), 
 /// Unloads each of `drivers` that has deleted all its device objects and can be unloaded.
 pub(super) fn unload_unused(k: &Kernel, drivers: &[Driver]) {
     for &driver in drivers.iter().filter(|driver| Driver::all(k).contains(driver)) {
-        let object = driver.read(k);
-        if object.DriverUnload == 0 || driver.devices(k).iter().any(|device| !device.is_deleted(k))
-        {
-            continue;
+        let is_unused = driver.devices(k).iter().all(|device| device.is_deleted(k));
+        if is_unused && driver.read(k).DriverUnload != 0 {
+            unload(k, driver);
         }
-        let service = driver.service(k);
-        io::call(k, "DriverUnload", object.DriverUnload, [driver.0]);
-        discard(k, driver);
-        k.log(Topic::Pnp, format_args!("unloaded {service}, with nothing leaked"));
     }
+}
+
+fn unload(k: &Kernel, driver: Driver) {
+    let service = driver.service(k);
+    io::call(k, "DriverUnload", driver.read(k).DriverUnload, [driver.0]);
+    discard(k, driver);
+    k.log(Topic::Pnp, format_args!("unloaded {service}, with nothing leaked"));
 }
 
 fn discard(k: &Kernel, driver: Driver) {
@@ -94,7 +125,7 @@ fn discard(k: &Kernel, driver: Driver) {
         driver.devices(k).is_empty()
     }) {
         let rule = format!(
-            "a device object of {} is still referenced after its unload",
+            "a device object of {} is undeleted or still referenced after its unload",
             driver.service(k)
         );
         k.bug_check(DRIVER_UNLOADED_WITHOUT_CANCELLING_PENDING_OPERATIONS, rule);

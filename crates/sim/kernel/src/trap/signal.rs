@@ -167,7 +167,9 @@ fn redirect(thread: &Thread, mut cause: Cause, saved: &mut [libc::greg_t; 23]) {
     ];
     let get = |register: c_int| saved[register as usize] as u64;
     let mut top = get(REG_RSP) as usize;
-    if !(thread.stack.start + HANDLER_STACK..thread.stack.end).contains(&top) || !top.is_multiple_of(8) {
+    if !(thread.stack.start + HANDLER_STACK..thread.stack.end).contains(&top)
+        || !top.is_multiple_of(8)
+    {
         (top, cause) = (SPARE_STACK.get() & !15, Cause::StackOverflow);
     }
     let trap = Trap { registers: order.map(get), cause, flags: get(REG_EFL), rip: get(REG_RIP) };
