@@ -58,6 +58,9 @@ const NEEDS: &[Need] = {
         Need { name: "Windows Driver Kit", purpose: Build, probe: Found(kit::real_wdk), apt: "", dnf: "", winget: "Microsoft.WindowsSDK.10.0.26100 Microsoft.WindowsWDK.10.0.26100" },
         Need { name: "osslsigncode", purpose: Test, probe: Program, apt: "osslsigncode", dnf: "osslsigncode", winget: "" },
         Need { name: "tshark", purpose: Test, probe: Program, apt: "tshark", dnf: "wireshark-cli", winget: "" },
+        Need { name: "opensm", purpose: Test, probe: File("/usr/sbin/opensm"), apt: "opensm", dnf: "opensm", winget: "" },
+        Need { name: "ibnetdiscover", purpose: Test, probe: File("/usr/sbin/ibnetdiscover"), apt: "infiniband-diags", dnf: "infiniband-diags", winget: "" },
+        Need { name: "libumad2sim", purpose: Test, probe: Found(umad2sim), apt: "libumad2sim0", dnf: "ibsim", winget: "" },
         Need { name: "valgrind", purpose: Test, probe: Program, apt: "valgrind", dnf: "valgrind", winget: "" },
         Need { name: "qemu-system-x86_64", purpose: Linux, probe: Program, apt: "qemu-system-x86", dnf: "", winget: "" },
         Need { name: "lsmod", purpose: Linux, probe: Program, apt: "kmod", dnf: "", winget: "" },
@@ -136,6 +139,11 @@ fn names(needs: &[&Need]) -> String {
 pub fn on_path(program: &str) -> bool {
     let file = Path::new(program).with_extension(env::consts::EXE_EXTENSION);
     env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(&file).is_file())
+}
+
+fn umad2sim() -> Option<PathBuf> {
+    let library = |folder| Path::new(folder).join("umad2sim/libumad2sim.so");
+    ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"].map(library).into_iter().find(|path| path.exists())
 }
 
 fn is_root() -> bool {

@@ -8,13 +8,15 @@
 mod cable;
 mod capture;
 mod fabric;
+mod management_port;
 mod station;
 mod topology;
 
 pub use cable::{Cable, Verdict};
 pub use fabric::Fabric;
+pub use management_port::ManagementPort;
 pub use ribs_sm::{
     agent::Link,
-    manager::{Broadcast, Config as ManagerConfig},
+    manager::{Broadcast, Config as ManagerConfig, Datagram},
 };
 pub use topology::{CaSpec, Node, Topology, TopologyError};

@@ -27,10 +27,12 @@ const LIMITS: Limits =
 pub struct Station {
     clock: Clock,
     node_type: NodeType,
-    agent: Agent,
+    pub agent: Agent,
     /// From port 1.
-    cables: Vec<Cable>,
+    pub cables: Vec<Cable>,
     pub manager: Option<Manager>,
+    /// Where the MADs that the agent leaves go, if the node has a host and not a manager.
+    pub inbox: Option<Vec<Datagram>>,
 }
 
 impl Station {
@@ -40,16 +42,27 @@ impl Station {
             agent.port_mut(number).expect("the agent has the node's ports").open(LIMITS);
             cable.sync(&mut agent);
         }
-        Self { clock: clock.clone(), node_type: node.node_type, agent, cables, manager: None }
+        Self {
+            clock: clock.clone(),
+            node_type: node.node_type,
+            agent,
+            cables,
+            manager: None,
+            inbox: None,
+        }
     }
 
     /// Puts a manager on a switch's port 0, or takes it away.
     pub fn set_manager(&mut self, manager: Option<Manager>) {
-        let port = self.agent.port_mut(0).expect("the built-in manager needs a switch");
-        let mut capabilities = port.info().capability_mask();
-        capabilities.set(PortCapabilities::SM, manager.is_some());
-        port.set_capabilities(capabilities);
+        self.set_is_sm(0, manager.is_some());
         self.manager = manager;
+    }
+
+    pub fn set_is_sm(&mut self, port: u8, is_sm: bool) {
+        let port = self.agent.port_mut(port).expect("a manager runs on a port that exists");
+        let mut capabilities = port.info().capability_mask();
+        capabilities.set(PortCapabilities::SM, is_sm);
+        port.set_capabilities(capabilities);
     }
 
     /// When a trap or the manager is due.
@@ -117,7 +130,7 @@ impl Station {
         }
     }
 
-    /// Gives a MAD to the agent or else to the manager.
+    /// Gives a MAD to the agent or else to the manager or the host.
     fn deliver(&mut self, entry: u8, source: &Datagram) {
         let now = self.clock.now();
         if let Some(mad) = self.agent.process(now, entry, &source.mad, KeyCheck::Enforce) {
@@ -127,11 +140,13 @@ impl Station {
             }
         } else if let Some(manager) = &mut self.manager {
             manager.receive(now, source);
+        } else if let Some(inbox) = &mut self.inbox {
+            inbox.push(*source);
         }
     }
 
-    /// Sends a MAD of the agent's or the manager's. A CA sends it by `port`.
-    fn send(&mut self, port: u8, mut datagram: Datagram) {
+    /// Sends a MAD that starts here. A CA sends it by `port`.
+    pub fn send(&mut self, port: u8, mut datagram: Datagram) {
         let hop = match datagram.mad.header.class() {
             Class::SUBN_DIRECTED => directed::send(datagram.mad.as_mut(), self.node_type, port),
             _ if datagram.lid == self.lid(port) => Hop::Local,
