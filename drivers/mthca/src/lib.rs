@@ -105,6 +105,10 @@ impl pnp::Driver for Mthca {
         started.stop_card(passive);
     }
 
+    fn remove(&self, _: &Passive) {
+        drop(self.removed.with(Option::take));
+    }
+
     fn power_down(&self, passive: &Passive, _: &Stack, started: &mut Started) {
         started.stop_card(passive);
     }

@@ -91,6 +91,7 @@ unsafe fn remove<D: Driver>(passive: &Passive, device: DeviceObject, irp: Irp) -
     if let Some(children) = children {
         children.delete(passive);
     }
+    device.driver.remove(passive);
     let handled = irp.succeed().pass_down(device.stack.0.lower);
     device.drain(passive);
     handled

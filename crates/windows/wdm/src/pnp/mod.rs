@@ -2,14 +2,14 @@
 //!
 //! A driver implements [`Driver`] and names [`register`] as its entry. For each device:
 //!
-//! | Request | Lower drivers | Then or before |
+//! | Request | Lower drivers go | Calls |
 //! |---|---|---|
 //! | `AddDevice` | first | [`Driver::add`] |
 //! | start | first | [`Driver::start`], then, the first time, [`Driver::children`] |
 //! | leaving D0 | last | [`Driver::power_down`] |
 //! | back in D0 | first | [`Driver::power_up`], then the children's D0 |
 //! | stop, surprise removal, remove | last | [`Driver::stop`], if started |
-//! | remove | first | the `Driver` is dropped |
+//! | remove | between | [`Driver::remove`], then the `Driver` is dropped |
 //!
 //! Those calls never overlap. Queries to stop, remove or sleep are always granted.
 
@@ -71,6 +71,10 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Undoes [`start`](Self::start). It may follow [`power_down`](Self::power_down), or a
     /// [`power_up`](Self::power_up) that failed.
     fn stop(&self, passive: &Passive, started: Self::Started, why: Stop);
+
+    /// The device is being removed, and its children are gone. This is the last moment to give back
+    /// what belongs to the lower drivers.
+    fn remove(&self, _: &Passive) {}
 
     /// The device is about to lose power.
     fn power_down(&self, _: &Passive, _: &Stack, _: &mut Self::Started) {}
