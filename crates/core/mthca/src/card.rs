@@ -45,6 +45,7 @@ impl<P: Platform> Card<P> {
     pub fn start(platform: Arc<P>, passive: &Passive, model: &Model) -> Result<Arc<Self>> {
         let chip = shared(Chip::start(platform, passive)?)?;
         let mut resources = Resources::new(Commands::new(chip, passive)?);
+        resources.commands.chip.allow_dma();
         let started = resources.transact(passive, |transaction| {
             transaction.for_card(|card| Self::assemble(card, model))
         });

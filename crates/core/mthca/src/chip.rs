@@ -38,12 +38,15 @@ impl<P: Platform> Chip<P> {
             replied: P::signal()?,
         };
         chip.reset(passive)?;
-        chip.set_command(pci::BUS_MASTER, true);
         Ok(chip)
     }
 
     pub fn reset(&self, passive: &Passive) -> Result {
         pci::reset(&*self.platform, passive, &self.registers)
+    }
+
+    pub fn allow_dma(&self) {
+        self.set_command(pci::BUS_MASTER, true);
     }
 
     /// Allow it only while a service routine is there to deassert the line.

@@ -34,8 +34,6 @@ mod profile;
 mod qp;
 mod ranges;
 mod self_test;
-#[cfg(test)]
-mod tests;
 mod transaction;
 mod uar;
 mod wq;
@@ -62,4 +60,16 @@ fn require(valid: bool) -> Result {
 fn hash(key: u64) -> u64 {
     let product = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
     product ^ product >> 32
+}
+
+/// Makes a property test quick and repeatable.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }

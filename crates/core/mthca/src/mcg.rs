@@ -185,7 +185,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::tests::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn the_card_finds_every_group_after_every_write(

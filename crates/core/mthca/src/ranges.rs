@@ -64,7 +64,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::tests::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn the_lowest_fitting_run_is_taken(steps in prop::collection::vec((0..9u32, 0..64usize), 0..200)) {
