@@ -45,6 +45,7 @@ pub use hal::{Bar, DmaMode, Slot, Vector};
 pub use loader::{Image, ImageId, LoadError};
 pub use machine::{Config, Kernel, Machine, Statistics};
 pub use pnp::{DeviceError, DeviceInfo, DeviceState, DeviceTree, Problem};
+pub use ndis::{Adapter, Link, OidError, Packet, Sent};
 pub use sched::{Task, TimerId};
 pub use setup::{Setting, SettingError};
 pub use stop::Stop;

@@ -1,0 +1,130 @@
+//! Frames on their way up from a miniport.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    rc::Rc,
+};
+
+use ribs_wdk_abi::constants;
+
+use super::{
+    abi::*,
+    at_any_irql,
+    buffers::{chain, data, link},
+    check_dispatch_flag,
+    miniport::{Miniport, State},
+    require,
+};
+use crate::{Export, Kernel};
+
+constants! {
+    u32: NDIS_RECEIVE_FLAGS_DISPATCH_LEVEL, NDIS_RECEIVE_FLAGS_RESOURCES,
+        NDIS_RETURN_FLAGS_DISPATCH_LEVEL;
+}
+
+pub(super) const EXPORTS: &[Export] = exports![NdisMIndicateReceiveNetBufferLists];
+
+/// Frames that the host has not taken are dropped past this many, oldest first.
+const BACKLOG: usize = 8192;
+
+#[derive(Default)]
+pub(super) struct Receives {
+    pub frames: RefCell<VecDeque<Vec<u8>>>,
+    /// Lists are kept, as by a slow application, until this is cleared.
+    pub holding: Cell<bool>,
+    /// Each with what it held when it was indicated.
+    lent: RefCell<Vec<(*mut NET_BUFFER_LIST, Vec<u8>)>>,
+    /// Calls of the miniport's return handler that are under way.
+    returning: Cell<usize>,
+}
+
+impl Receives {
+    pub fn lent(&self) -> usize {
+        self.lent.borrow().len()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.returning.get() == 0
+    }
+
+    /// Stops holding lists, and gives back those that are held.
+    pub fn release(&self, k: &Kernel, miniport: &Miniport) {
+        self.holding.set(false);
+        self.give_back(k, miniport);
+    }
+
+    fn give_back(&self, k: &Kernel, miniport: &Miniport) {
+        if self.holding.get() || self.lent() == 0 {
+            return;
+        }
+        let mut lists = Vec::new();
+        for (list, indicated) in self.lent.take() {
+            k.unpin(list.addr());
+            require(k, frame(k, list) == indicated, "a receive changed before NDIS returned it");
+            lists.push(list);
+        }
+        self.returning.update(|calls| calls + 1);
+        at_any_irql(k, NDIS_RETURN_FLAGS_DISPATCH_LEVEL, |flags| {
+            let first = link(k, &lists);
+            miniport.call(
+                k,
+                "MiniportReturnNetBufferLists",
+                miniport.driver.handlers.ReturnNetBufferListsHandler,
+                &[first.addr(), flags as usize],
+            );
+        });
+        self.returning.update(|calls| calls - 1);
+    }
+}
+
+fn frame(k: &Kernel, list: *mut NET_BUFFER_LIST) -> Vec<u8> {
+    let buffer = k.read(k.read(list).FirstNetBuffer);
+    require(k, buffer.Next.is_null(), "a received NET_BUFFER_LIST has more than one NET_BUFFER");
+    data(k, &buffer)
+}
+
+pub(super) fn NdisMIndicateReceiveNetBufferLists(
+    k: &Kernel,
+    handle: NDIS_HANDLE,
+    first: *mut NET_BUFFER_LIST,
+    _port: u32,
+    count: u32,
+    flags: u32,
+) {
+    let miniport = Miniport::named(k, handle);
+    let state = miniport.state.get();
+    let open = matches!(state, State::Restarting | State::Running | State::Pausing);
+    require(k, open, format_args!("receives were indicated in the {state:?} state"));
+    check_dispatch_flag(k, flags & NDIS_RECEIVE_FLAGS_DISPATCH_LEVEL != 0);
+    // A protocol may send, or return the lists, before this returns.
+    require(k, k.thread().locks.borrow().is_empty(), "receives were indicated under a lock");
+    let lists = chain(k, first);
+    require(k, lists.len() == count as usize, "NumberOfNetBufferLists is not the chain's length");
+
+    let receives = &miniport.receives;
+    for list in lists {
+        require(k, k.read(list).SourceHandle == handle, "a receive has a wrong SourceHandle");
+        let owned = receives.lent.borrow().iter().all(|&(lent, _)| lent != list);
+        require(k, owned, "a receive was indicated again before NDIS returned it");
+        let bytes = frame(k, list);
+        if flags & NDIS_RECEIVE_FLAGS_RESOURCES == 0 {
+            k.pin(list.addr(), "a receive that NDIS has not returned");
+            receives.lent.borrow_mut().push((list, bytes.clone()));
+        }
+        let mut frames = receives.frames.borrow_mut();
+        if frames.len() == BACKLOG {
+            frames.pop_front();
+        }
+        frames.push_back(bytes);
+    }
+    if k.random(0..2) == 0 {
+        receives.give_back(k, &miniport);
+    } else {
+        give_back_later(k, miniport);
+    }
+}
+
+pub(super) fn give_back_later(k: &Kernel, miniport: Rc<Miniport>) {
+    k.spawn("application", move |k| miniport.receives.give_back(k, &miniport));
+}
