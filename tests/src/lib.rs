@@ -1,1 +1,94 @@
-//! Tests that run the signed packages in the simulator.
+//! What the tests of the signed packages share. `cargo xtask test` builds the packages first.
+
+use std::{
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+    time::Duration,
+};
+
+use anyhow::Result;
+use ribs_package::Package;
+use ribs_sim::{Card, MachineId, Options, StackId, World};
+use ribs_sim_fabric::{CaSpec, Topology};
+use ribs_sim_hca::Model;
+
+pub const ADDRESSES: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192, 0, 2, 2)];
+
+/// A path from the top of the checkout.
+pub fn checkout(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("tests is a folder in it").join(path)
+}
+
+fn open(folder: &str) -> Vec<Package> {
+    Package::open_all(&checkout(folder))
+        .unwrap_or_else(|error| panic!("{error}\n`cargo xtask test` builds the packages"))
+}
+
+/// The release packages, by name: `ribs-hca`, then `ribs-ipoib`.
+pub fn packages() -> &'static [Package] {
+    static PACKAGES: LazyLock<Vec<Package>> = LazyLock::new(|| open("dist"));
+    &PACKAGES
+}
+
+/// A world whose one switch has a CA of each model, named `ca0`, `ca1` and so on.
+pub fn world(models: &[Model], options: Options) -> World {
+    let spec = |(index, model): (usize, &Model)| CaSpec {
+        name: format!("ca{index}"),
+        device_id: model.device_id(),
+        ports: model.ports(),
+    };
+    let cas: Vec<_> = models.iter().enumerate().map(spec).collect();
+    World::new(Topology::one_switch(&cas).expect("they fit one switch"), options)
+}
+
+/// Whether the lines of the trace that came from `source` have `words` in them, in order.
+pub fn traced(world: &World, source: &str, words: &[&str]) -> bool {
+    let mut entries = world.trace.since(0).into_iter().filter(|entry| entry.source == source);
+    words.iter().all(|words| entries.any(|entry| entry.text.contains(words)))
+}
+
+/// Two machines on one switch: `alpha` with the two-port card, `beta` with the one-port card.
+pub struct Pair {
+    pub world: World,
+    pub machines: [MachineId; 2],
+    pub cards: [Card; 2],
+    /// The cards' instance paths.
+    pub devices: [String; 2],
+}
+
+impl Pair {
+    /// With the release packages, run until both `ib0` are connected.
+    pub fn connected(options: Options) -> Result<Self> {
+        let mut pair = Self::started(options, packages(), |_, _| ())?;
+        pair.wait_for_links()?;
+        Ok(pair)
+    }
+
+    /// Run until PnP has started both cards. `prepare` sees the machines before that.
+    pub fn started(
+        options: Options,
+        packages: &[Package],
+        prepare: impl FnOnce(&mut World, [MachineId; 2]),
+    ) -> Result<Self> {
+        let mut world = world(&[Model::Ex, Model::Lx], options);
+        let machines = ["alpha", "beta"].map(|name| world.add_machine(name, packages));
+        prepare(&mut world, machines);
+        let cards = [world.plug(machines[0], 0, |_| ())?, world.plug(machines[1], 1, |_| ())?];
+        let devices = [world.finish(&cards[0].started)?, world.finish(&cards[1].started)?];
+        Ok(Self { world, machines, cards, devices })
+    }
+
+    pub fn wait_for_links(&mut self) -> Result<()> {
+        self.world.wait_for("both links", Duration::from_secs(60), |world| {
+            let connected =
+                |machine| world[machine].adapter("ib0").is_some_and(|it| it.link().connected);
+            self.machines.into_iter().all(connected)
+        })
+    }
+
+    /// Puts IP stacks with [`ADDRESSES`] on both `ib0`.
+    pub fn bind(&mut self) -> [StackId; 2] {
+        [0, 1].map(|index| self.world.bind(self.machines[index], "ib0", ADDRESSES[index]))
+    }
+}

@@ -1,1 +1,13 @@
 //! Runs the ribs driver packages on simulated machines and a simulated fabric.
+//!
+//! This library serves the `ribs-sim` program and the project's tests. It is not a stable API.
+
+#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+
+pub mod cli;
+mod demo;
+mod ip;
+mod traffic;
+mod world;
+
+pub use world::{Card, MachineId, Options, StackId, World};

@@ -1,0 +1,126 @@
+//! The command line of `ribs-sim`.
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use ribs_package::Package;
+use ribs_sim_fabric::{CaSpec, Topology};
+use ribs_sim_hca::Model;
+use ribs_sim_kernel::Setting;
+
+use crate::{MachineId, Options, World, demo::Demo};
+
+/// Runs the signed ribs driver packages on simulated machines and a simulated InfiniBand fabric.
+///
+/// Exits with 0 on success, 1 if the run fails, and 2 on bad usage or input.
+#[derive(Parser)]
+#[command(name = "ribs-sim", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Boot two machines, show the load order and device tree, ping across IPoIB, and unload
+    Demo(Setup),
+}
+
+/// The options that describe a simulation.
+#[derive(Args)]
+pub(crate) struct Setup {
+    /// The folder that holds the packages and ribs-test.cer: dist, or the unpacked zip
+    #[arg(long, value_name = "DIR", default_value = "dist")]
+    packages: PathBuf,
+    /// The fabric, in ibnetdiscover's format; the machines take its first CAs [default: one switch]
+    #[arg(long, value_name = "FILE")]
+    topology: Option<PathBuf>,
+    /// The subnet manager
+    #[arg(long, value_enum, default_value_t = SubnetManager::Builtin)]
+    sm: SubnetManager,
+    /// Write every packet on the fabric to FILE, for Wireshark
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+    /// Decides every choice of the simulated kernel; the same seed gives the same run
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Change a driver setting on every machine; may be repeated
+    #[arg(long = "set", value_name = "NAME=VALUE")]
+    settings: Vec<Setting>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SubnetManager {
+    /// The one in the first switch
+    Builtin,
+}
+
+impl Setup {
+    /// Reads every input, and makes a world with a machine for each of `names`. Unless there is a
+    /// topology file, the fabric has a card of the given model for each.
+    pub(crate) fn world<const N: usize>(
+        &self,
+        cards: [(&str, Model); N],
+    ) -> Result<(World, [MachineId; N])> {
+        let packages = Package::open_all(&self.packages)?;
+        let topology = self.topology(&cards)?;
+        let manager = match self.sm {
+            SubnetManager::Builtin => Options::default().manager,
+        };
+        let mut world =
+            World::new(topology, Options { seed: self.seed, manager, ..Options::default() });
+        let machines = cards.map(|(name, _)| world.add_machine(name, &packages));
+        for setting in &self.settings {
+            machines
+                .iter()
+                .try_for_each(|&machine| world[machine].set(setting))
+                .context("--set")?;
+        }
+        Ok((world, machines))
+    }
+
+    fn topology(&self, cards: &[(&str, Model)]) -> Result<Topology> {
+        let Some(path) = &self.topology else {
+            let spec = |&(name, model): &(&str, Model)| CaSpec {
+                name: name.into(),
+                device_id: model.device_id(),
+                ports: model.ports(),
+            };
+            return Ok(Topology::one_switch(&cards.iter().map(spec).collect::<Vec<_>>())?);
+        };
+        let topology = Topology::load(path).with_context(|| path.display().to_string())?;
+        let (found, needed) = (topology.cas().count(), cards.len());
+        ensure!(found >= needed, "{}: {needed} CAs are needed, and it has {found}", path.display());
+        Ok(topology)
+    }
+
+    /// Comes after all other input is known to be good, as it replaces the file.
+    pub(crate) fn start_capture(&self, world: &mut World) -> Result<()> {
+        let Some(path) = &self.pcap else { return Ok(()) };
+        world.fabric.capture(path).with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+/// Prints a line. A reader that has gone, as `head` does, is no reason to fail the run.
+pub(crate) fn say(line: impl std::fmt::Display) {
+    let _ = writeln!(io::stdout(), "{line}");
+}
+
+pub fn main() -> ExitCode {
+    const FAILED_RUN: u8 = 1;
+    const BAD_INPUT: u8 = 2;
+    let Command::Demo(setup) = Cli::parse().command;
+    let demo = Demo::new(&setup).map_err(|error| (BAD_INPUT, error));
+    match demo.and_then(|demo| demo.run().map_err(|error| (FAILED_RUN, error))) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err((code, error)) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(code)
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Machines and a fabric under one clock.
+
+use std::{net::Ipv4Addr, ops::Index, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use ribs_package::Package;
+use ribs_sim_base::{Clock, Entry, Trace};
+use ribs_sim_fabric::{Fabric, ManagerConfig, Topology};
+use ribs_sim_hca::{Hca, Probe};
+use ribs_sim_kernel::{DmaMode, Machine, Task};
+use ribs_wire::Guid;
+
+use crate::ip::Stack;
+
+/// The virtual time that [`World::finish`] allows. A firmware command alone may take a minute.
+const TASK_LIMIT: Duration = Duration::from_secs(600);
+
+/// What holds for the whole of a [`World`].
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub seed: u64,
+    /// In each machine.
+    pub cpus: usize,
+    pub dma: DmaMode,
+    /// The built-in subnet manager, if it runs.
+    pub manager: Option<ManagerConfig>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { seed: 0, cpus: 2, dma: DmaMode::Remapped, manager: Some(ManagerConfig::default()) }
+    }
+}
+
+/// Indexes a [`World`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MachineId(usize);
+
+/// An IP stack on an adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StackId(usize);
+
+/// A card that has been plugged in.
+pub struct Card {
+    /// Names it on the fabric.
+    pub guid: Guid,
+    pub probe: Probe,
+    /// Gives its instance path once PnP has brought it and its children as far as they go.
+    pub started: Task<String>,
+}
+
+/// A simulation. Time passes only inside the methods that run it.
+pub struct World {
+    pub clock: Clock,
+    pub trace: Trace,
+    pub fabric: Fabric,
+    topology: Topology,
+    options: Options,
+    machines: Vec<Machine>,
+    stacks: Vec<(MachineId, Stack)>,
+    watcher: Option<Watcher>,
+}
+
+struct Watcher {
+    show: Box<dyn FnMut(&Entry)>,
+    seen: usize,
+}
+
+impl World {
+    pub fn new(topology: Topology, options: Options) -> Self {
+        let clock = Clock::default();
+        let trace = Trace::new(&clock);
+        let fabric = Fabric::new(&clock, &trace, &topology, options.manager.clone());
+        let (machines, stacks) = (Vec::new(), Vec::new());
+        Self { clock, trace, fabric, topology, options, machines, stacks, watcher: None }
+    }
+
+    /// Has `show` see each entry of the trace as the simulation runs.
+    pub fn watch(&mut self, show: impl FnMut(&Entry) + 'static) {
+        self.watcher = Some(Watcher { show: Box::new(show), seen: 0 });
+    }
+
+    /// Adds a machine with `packages` in its driver store.
+    pub fn add_machine(&mut self, name: &str, packages: &[Package]) -> MachineId {
+        let Options { seed, cpus, dma, .. } = self.options;
+        let (name, clock, trace) = (name.into(), self.clock.clone(), self.trace.clone());
+        let machine = Machine::new(ribs_sim_kernel::Config { name, clock, trace, seed, cpus, dma });
+        machine.name_interface(ibbus::GUID_IB_AL_INTERFACE.to_u128(), "GUID_IB_AL_INTERFACE");
+        machine.name_interface(ibbus::GUID_IB_CL_INTERFACE.to_u128(), "GUID_IB_CL_INTERFACE");
+        packages.iter().for_each(|package| machine.install(package.clone()));
+        self.machines.push(machine);
+        MachineId(self.machines.len() - 1)
+    }
+
+    /// Makes the card that is the topology's CA number `ca`, counted from zero: the model with as
+    /// many ports, as `adjust` leaves it.
+    pub fn make_card(
+        &mut self,
+        ca: usize,
+        adjust: impl FnOnce(&mut ribs_sim_hca::Config),
+    ) -> Result<(Guid, Hca)> {
+        let node = self.topology.cas().nth(ca).context("the topology has too few CAs")?;
+        let ports = node.num_ports();
+        ensure!(ports <= 2, "{:?} has {ports} ports, and a simulated card one or two", node.name);
+        let mut config = ribs_sim_hca::Config::new(node);
+        adjust(&mut config);
+        Ok((node.guid, Hca::new(config, &self.clock, &self.trace, &mut self.fabric)))
+    }
+
+    /// Plugs what [`Self::make_card`] makes into a machine.
+    pub fn plug(
+        &mut self,
+        machine: MachineId,
+        ca: usize,
+        adjust: impl FnOnce(&mut ribs_sim_hca::Config),
+    ) -> Result<Card> {
+        let (guid, hca) = self.make_card(ca, adjust)?;
+        Ok(Card { guid, probe: hca.probe(), started: self[machine].plug(Box::new(hca)) })
+    }
+
+    /// Gives an adapter, which need not exist yet, an address in a /24. From now on the IP stack
+    /// takes all that the adapter receives.
+    pub fn bind(&mut self, machine: MachineId, adapter: &str, address: Ipv4Addr) -> StackId {
+        self.stacks.push((machine, Stack::new(adapter, address)));
+        StackId(self.stacks.len() - 1)
+    }
+
+    pub(crate) fn stack(&mut self, stack: StackId) -> &mut Stack {
+        &mut self.stacks[stack.0].1
+    }
+
+    /// Runs until `probe` gives a value, and gives `None` if `limit` of virtual time passes first.
+    /// An error is a machine that stopped.
+    pub fn run_until<T>(
+        &mut self,
+        limit: Duration,
+        mut probe: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let end = self.clock.now() + limit;
+        loop {
+            let outcome = self.advance();
+            self.show_trace();
+            outcome?;
+            if let Some(value) = probe(self) {
+                return Ok(Some(value));
+            }
+            match self.deadline() {
+                Some(next) if next <= end => self.clock.advance_to(next),
+                _ if self.clock.now() < end => self.clock.advance_to(end),
+                _ => return Ok(None),
+            }
+        }
+    }
+
+    pub fn run_for(&mut self, time: Duration) -> Result<()> {
+        self.run_until(time, |_| None::<()>).map(drop)
+    }
+
+    /// Runs until `holds` does. It is an error, which names `what`, if `limit` passes first.
+    pub fn wait_for(
+        &mut self,
+        what: &str,
+        limit: Duration,
+        mut holds: impl FnMut(&mut Self) -> bool,
+    ) -> Result<()> {
+        let held = self.run_until(limit, |world| holds(world).then_some(()))?;
+        held.with_context(|| format!("waited {limit:?} in vain for {what}"))
+    }
+
+    /// Runs until a machine's thread has ended, and gives its result.
+    pub fn finish<T>(&mut self, task: &Task<T>) -> Result<T> {
+        self.run_until(TASK_LIMIT, |_| task.take())?.with_context(|| {
+            let threads =
+                self.machines.iter().map(|it| format!("\n{}:\n{}", it.name(), it.threads()));
+            format!("a thread has not ended after {TASK_LIMIT:?}{}", threads.collect::<String>())
+        })
+    }
+
+    /// Removes every card in good order. Success means that all drivers have unloaded, and that
+    /// none of them leaked anything.
+    pub fn unload(&mut self) -> Result<()> {
+        let tasks: Vec<_> = self.machines.iter().map(Machine::remove_all).collect();
+        tasks.iter().try_for_each(|task| Ok(self.finish(task)??))
+    }
+
+    fn advance(&mut self) -> Result<()> {
+        self.fabric.advance();
+        for machine in &self.machines {
+            machine.advance()?;
+        }
+        for (machine, stack) in &mut self.stacks {
+            let adapter = self.machines[machine.0].adapter(&stack.adapter);
+            stack.advance(self.clock.now(), adapter.as_ref());
+        }
+        Ok(())
+    }
+
+    fn deadline(&self) -> Option<Duration> {
+        let machines = self.machines.iter().map(Machine::deadline);
+        let stacks = self.stacks.iter().map(|(_, stack)| stack.deadline());
+        machines.chain(stacks).chain([self.fabric.deadline()]).flatten().min()
+    }
+
+    fn show_trace(&mut self) {
+        let Some(watcher) = &mut self.watcher else { return };
+        for entry in self.trace.since(watcher.seen) {
+            (watcher.show)(&entry);
+            watcher.seen += 1;
+        }
+    }
+}
+
+impl Index<MachineId> for World {
+    type Output = Machine;
+
+    fn index(&self, machine: MachineId) -> &Machine {
+        &self.machines[machine.0]
+    }
+}
