@@ -1,6 +1,6 @@
 //! The I/O manager's structures, with those of [`crate::abi`]. Members that nothing here reads are padding.
 
-#![expect(non_camel_case_types, reason = "the headers' spelling")]
+#![expect(clippy::upper_case_acronyms, reason = "the headers' spelling")]
 
 use ribs_wdk_abi::assert_layout;
 
