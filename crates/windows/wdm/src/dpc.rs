@@ -38,6 +38,8 @@ pub struct Dpc(Arc<Inner>);
 struct Inner {
     dpc: UnsafeCell<nt::KDPC>,
     timer: UnsafeCell<nt::KTIMER>,
+    /// Flushing interrupts every processor, which a DPC that never ran can spare them.
+    used: AtomicBool,
     closing: AtomicBool,
     handler: Box<dyn Fn(&Dispatch) -> Next + Send + Sync>,
 }
@@ -53,6 +55,7 @@ impl Dpc {
         let inner = shared(Inner {
             dpc: UnsafeCell::default(),
             timer: UnsafeCell::default(),
+            used: AtomicBool::new(false),
             closing: AtomicBool::new(false),
             handler: boxed(handler)?,
         })?;
@@ -66,11 +69,13 @@ impl Dpc {
 
     /// Queues the handler unless it is queued already, at any IRQL.
     pub fn queue(&self) {
+        self.0.used.store(true, Ordering::Relaxed);
         self.0.schedule(Next::Again);
     }
 
     /// Queues the handler after `delay`, in place of any earlier delay.
     pub fn queue_after(&self, delay: Duration) {
+        self.0.used.store(true, Ordering::Relaxed);
         self.0.schedule(Next::After(delay));
     }
 }
@@ -99,6 +104,9 @@ unsafe extern "C" fn run(_: *mut nt::KDPC, context: *mut c_void, _: *mut c_void,
 
 impl Drop for Dpc {
     fn drop(&mut self) {
+        if !self.0.used.load(Ordering::Relaxed) {
+            return;
+        }
         self.0.closing.store(true, Ordering::SeqCst);
         // SAFETY: the IRQL is checked. The first flush ends every run that could still schedule
         // another, and the second ends whatever those had scheduled.
