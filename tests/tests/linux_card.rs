@@ -18,6 +18,26 @@ const ADDRESSES: [&str; 2] = ["192.0.2.2", "192.0.2.3"];
 /// Waits for a server to listen on TCP, or through the RDMA connection manager.
 const LISTENING: &str = "until ss -ltn | grep -q LISTEN || rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done";
 
+const PINGPONGS: &[&str] = &[
+    "ibv_ud_pingpong --events --gid-idx 0",
+    "ibv_uc_pingpong --size 5000",
+    "ibv_rc_pingpong --events --gid-idx 0 --size 70001",
+    "ibv_srq_pingpong --num-qp 4",
+];
+const PERFTESTS: &[&str] = &[
+    "ib_send_bw",
+    "ib_send_lat --connection UD",
+    "ib_write_bw --connection UC",
+    "ib_write_lat",
+    "ib_read_bw",
+    "ib_atomic_bw --atomic_type FETCH_AND_ADD",
+    "ib_atomic_lat --atomic_type CMP_AND_SWAP",
+];
+const CONNECTED_MODE: &str = "ip link set ib0 down
+    echo connected >/sys/class/net/ib0/mode
+    ip link set ib0 up mtu 65520
+    until grep -qx 1 /sys/class/net/ib0/carrier; do sleep 0.2; done";
+
 struct Pair {
     live: Live<Fabric>,
     trace: Trace,
@@ -52,11 +72,18 @@ impl Pair {
 
     /// Runs a server in one guest and its client in the other, and returns what the client printed.
     fn connect(&mut self, server: usize, serve: &str, client: &str) -> String {
-        let served = self.live.start(server, serve);
-        self.live.run(server, LISTENING);
-        let printed = self.live.run(1 - server, &format!("{client} {}", ADDRESSES[server]));
-        self.live.finish(served);
-        printed
+        for _ in 0..3 {
+            let served = self.live.start(server, serve);
+            self.live.run(server, LISTENING);
+            let called = self.live.start(1 - server, &format!("{client} {}", ADDRESSES[server]));
+            match [called, served].map(|started| self.live.outcome(started)) {
+                [Ok(printed), Ok(_)] => return printed,
+                // perftest gives up if the host interrupts it while it measures the CPU's clock.
+                outcomes if format!("{outcomes:?}").contains("Correlation coefficient") => {}
+                outcomes => panic!("{outcomes:#?}"),
+            }
+        }
+        panic!("the host is too busy for {client}")
     }
 
     /// Unloads both drivers. Neither the kernels nor the cards may have had anything to complain of.
@@ -134,9 +161,22 @@ fn linux_drives_both_cards() {
             1 - server,
             &format!("ping -c 1 -w 60 -M do -s 2016 {address}; ping -c 1 -w 60 -s 20000 {address}"),
         );
-        let tool = "ibv_ud_pingpong --events --chk --iters 20 --gid-idx 0";
-        assert!(pair.connect(server, tool, tool).contains("20 iters"));
+        for tool in PINGPONGS {
+            let tool = format!("{tool} --chk --iters 20");
+            assert!(pair.connect(server, &tool, &tool).contains("20 iters"));
+        }
+        let rping = "rping -V -v -C 5 -S 5000";
+        let printed = pair.connect(server, &format!("{rping} -s"), &format!("{rping} -c -a"));
+        assert_eq!(printed.matches("ping data: rdma-ping-").count(), 5);
+        for tool in PERFTESTS {
+            let tool = format!("{tool} --CPU-freq --iters 20");
+            let printed = pair.connect(server, &tool, &tool);
+            assert!(printed.lines().any(|row| row.split_whitespace().nth(1) == Some("20")));
+        }
     }
+    // Linux's own use of RC, a shared receive queue and the last-WQE event.
+    pair.both(|_| CONNECTED_MODE.into());
+    pair.both(|guest| format!("ping -c 3 -w 60 -M do -s 60000 {}", ADDRESSES[1 - guest]));
     pair.unload();
 
     pair.both(|guest| linux::bring_up("msi_x=0", ADDRESSES[guest]));

@@ -21,8 +21,12 @@ pub struct Started {
 pub trait Shell {
     /// Starts a script that stops at its first failure.
     fn start(&mut self, guest: usize, script: &str) -> Started;
-    /// Waits for a script to succeed, and returns what it printed.
-    fn finish(&mut self, started: Started) -> String;
+    /// Waits for a script, and returns what it printed, as an error if it failed.
+    fn outcome(&mut self, started: Started) -> Result<String, String>;
+
+    fn finish(&mut self, started: Started) -> String {
+        self.outcome(started).unwrap_or_else(|printed| panic!("{printed}"))
+    }
 
     fn run(&mut self, guest: usize, script: &str) -> String {
         let started = self.start(guest, script);
@@ -36,13 +40,17 @@ impl<S: Surroundings> Shell for Live<S> {
         Started { guest, job, script: script.into(), time: Instant::now() }
     }
 
-    fn finish(&mut self, Started { guest, job, script, time }: Started) -> String {
+    fn outcome(&mut self, Started { guest, job, script, time }: Started) -> Result<String, String> {
         let output =
             self.wait(guest, job, LIMIT).unwrap_or_else(|error| panic!("{script}: {error:?}"));
         let printed = String::from_utf8_lossy(&output.stdout).into_owned();
         println!("guest {guest}, {:.1?}: {script}\n{printed}", time.elapsed());
-        assert_eq!(output.status, Some(0), "{script}\n{printed}{}", self.guests[guest].console());
-        printed
+        match output.status {
+            Some(0) => Ok(printed),
+            status => {
+                Err(format!("{script}: {status:?}\n{printed}{}", self.guests[guest].console()))
+            }
+        }
     }
 }
 
@@ -60,6 +68,6 @@ pub fn bring_up(module_options: &str, address: &str) -> String {
 /// Unloads the card's driver, and prints the kernel's warnings since it booted.
 ///
 /// Linux closes a port's agent before its QPs, and complains if a subnet manager's sweep comes in
-/// between. That is no fault of the card's.
+/// between. It also advises against IPoIB's connected mode. Neither is the card's fault.
 pub const UNLOAD: &str = "rmmod ib_mthca
-    dmesg --level warn,err,crit,alert,emerg | sed '/Unable to find port agent/d'";
+    dmesg --level warn,err,crit,alert,emerg | sed '/Unable to find port agent/d; /will cause multicast packet drops/d'";

@@ -267,7 +267,7 @@ impl Hca {
             | Opcode::SQD2SQD_QP
             | Opcode::SQD2RTS_QP => {
                 let params = input(host, command)?;
-                self.modify_qp(host, opcode, QpModifier(modifier), &params)
+                self.modify_qp(opcode, QpModifier(modifier), &params)
             }
 
             Opcode::READ_MGM => {

@@ -7,6 +7,7 @@
 
 mod command;
 mod config;
+mod connected;
 mod cq;
 mod datagram;
 mod eq;
@@ -22,6 +23,7 @@ mod qp;
 mod receive;
 mod registers;
 mod send;
+mod target;
 mod wqe;
 
 use std::{

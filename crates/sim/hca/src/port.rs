@@ -14,8 +14,10 @@ use ribs_sm::{
     agent::{KeyCheck, Limits, Port},
 };
 use ribs_wire::{
-    Gid, Guid, LinkWidth, Mtu, lid,
-    mad::Mad,
+    Gid, Guid, LinkWidth, Mtu,
+    header::Service,
+    lid,
+    mad::{Mad, Method},
     packet::Packet,
     smp::{NodeDescription, NodeInfo, NodeType, PortCapabilities, PortState},
 };
@@ -190,7 +192,7 @@ impl Hca {
         self.ports.sync();
         match response {
             Some(response) => Ok(response),
-            None if mad.header.method() == ribs_wire::mad::Method::TRAP_REPRESS => Ok(mad),
+            None if mad.header.method() == Method::TRAP_REPRESS => Ok(mad),
             None => Err(error!(Command(BAD_PACKET), "")),
         }
     }
@@ -257,7 +259,10 @@ impl Hca {
             self.drop_packet(packet, "its GID is not the port's");
             return Ok(());
         }
-        self.receive_datagram(host, port, packet)
+        match packet.bth.opcode().service() {
+            Service::RC | Service::UC => self.receive_connected(host, port, packet),
+            _ => self.receive_datagram(host, port, packet),
+        }
     }
 
     pub(crate) fn drop_packet(&self, packet: &Packet<'_>, why: impl Display) {

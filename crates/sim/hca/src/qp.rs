@@ -10,14 +10,15 @@ use ribs_infinihost::{
     qp::{Optional, QpContext, QpParams, QpState, Service},
 };
 use ribs_sim_base::pci::Host;
+use ribs_transport::{Requester, Responder};
 use zerocopy::IntoBytes;
 
 use crate::{
     Hca,
     error::{Result, error, require},
     memory::Place,
-    receive::ReceiveQueue,
-    send::SendQueue,
+    receive::{ReceiveQueue, ReceiveWqe},
+    send::{SendQueue, SendWqe},
     wqe::Ring,
 };
 
@@ -26,6 +27,13 @@ pub(crate) struct Qp {
     pub context: QpContext,
     pub sq: SendQueue,
     pub rq: ReceiveQueue,
+    /// The halves of a connection, while each is running.
+    pub requester: Option<Requester<SendWqe>>,
+    pub responder: Option<Responder<ReceiveWqe>>,
+    /// Whether the driver has been told of a packet that arrived in RTR.
+    pub established: bool,
+    /// Whether it wants to be told when the send queue has drained.
+    drained_event: bool,
     /// A CQ did not take one of its completions.
     lost_completion: bool,
 }
@@ -70,7 +78,7 @@ impl Hca {
         let expected: &[_] = if self.hca.special_qps.contains(&(qpn & !1)) {
             &[Service::MLX]
         } else {
-            &[Service::UD]
+            &[Service::UD, Service::RC, Service::UC]
         };
         require!(
             expected.contains(&context.service()),
@@ -124,7 +132,16 @@ impl Hca {
             let ring = Ring::new(region, c.rq_base(), c.log_rq_size(), c.log_rq_stride(), record)?;
             ReceiveQueue::Own { ring, consumed: c.rq_counter() }
         };
-        Ok(Qp { context, sq: SendQueue::new(sq, c.sq_counter()), rq, lost_completion: false })
+        Ok(Qp {
+            context,
+            sq: SendQueue::new(sq, c.sq_counter()),
+            rq,
+            requester: None,
+            responder: None,
+            established: false,
+            drained_event: false,
+            lost_completion: false,
+        })
     }
 
     /// Checks the fields that transitions can change.
@@ -148,7 +165,6 @@ impl Hca {
 
     pub(crate) fn modify_qp(
         &mut self,
-        host: &mut dyn Host,
         opcode: Opcode,
         modifier: QpModifier,
         params: &QpParams,
@@ -159,7 +175,7 @@ impl Hca {
             Opcode::RTR2RTS_QP => (QpState::RTR, QpState::RTS),
             Opcode::RTS2RTS_QP => (QpState::RTS, QpState::RTS),
             Opcode::SQERR2RTS_QP => (QpState::SQ_ERROR, QpState::RTS),
-            Opcode::RTS2SQD_QP => (QpState::RTS, QpState::SQ_DRAINED),
+            Opcode::RTS2SQD_QP => (QpState::RTS, QpState::SQ_DRAINING),
             Opcode::SQD2SQD_QP => (QpState::SQ_DRAINED, QpState::SQ_DRAINED),
             _ => (QpState::SQ_DRAINED, QpState::RTS),
         };
@@ -168,13 +184,14 @@ impl Hca {
         require!(old.state() == from, Command(BAD_QP_STATE), "QP {qpn:#x} is in {:?}", old.state());
         let context = transition(old, opcode, params).with_state(to);
         self.check_context(&context)?;
-        self.with_qp(qpn, |_, qp| {
-            qp.context = context;
-            Ok(())
-        })?;
-        if opcode == Opcode::RTS2SQD_QP && modifier.drained_event() {
-            self.report_about(host, EventType::SQ_DRAINED, qpn)?;
+        let is_connected = is_connected(&context) && to != QpState::INIT;
+        if is_connected {
+            self.check_connection(&context)?;
         }
+        self.with_qp(qpn, |_, qp| {
+            (qp.context, qp.drained_event) = (context, modifier.drained_event());
+            if is_connected { qp.connect() } else { Ok(()) }
+        })?;
         self.schedule(qpn, self.clock.now());
         Ok(())
     }
@@ -225,6 +242,12 @@ impl Hca {
         if let ReceiveQueue::Own { consumed, .. } = qp.rq {
             context.set_rq_counter(consumed);
         }
+        if let Some(requester) = &qp.requester {
+            context.set_next_send_psn(requester.next_psn());
+        }
+        if let Some(responder) = &qp.responder {
+            context.set_next_receive_psn(responder.expected_psn());
+        }
         Ok(QpParams::ZERO.with_context(context))
     }
 
@@ -256,24 +279,44 @@ impl Hca {
         let now = self.clock.now();
         let due: Vec<_> = self.hca.schedule.extract_if(.., |_, time| *time <= now).collect();
         for (qpn, _) in due {
-            self.with_qp(qpn, |hca, qp| {
-                if std::mem::take(&mut qp.lost_completion) && qp.context.state() != QpState::ERROR {
-                    hca.report_about(host, EventType::WQ_CATASTROPHIC, qpn)?;
-                    hca.enter_error(host, qp)?;
+            self.with_qp(qpn, |hca, qp| hca.run_qp(host, qp))?;
+        }
+        Ok(())
+    }
+
+    fn run_qp(&mut self, host: &mut dyn Host, qp: &mut Qp) -> Result {
+        let qpn = qp.context.local_qpn();
+        if std::mem::take(&mut qp.lost_completion) && qp.context.state() != QpState::ERROR {
+            self.report_about(host, EventType::WQ_CATASTROPHIC, qpn)?;
+            self.enter_error(host, qp)?;
+        }
+        if is_connected(&qp.context) {
+            self.run_connection(host, qp)?;
+        } else {
+            self.send_datagrams(host, qp)?;
+        }
+        match qp.context.state() {
+            QpState::ERROR | QpState::SQ_ERROR => self.flush_sends(host, qp)?,
+            QpState::SQ_DRAINING if qp.requester.as_ref().is_none_or(Requester::is_drained) => {
+                qp.context.set_state(QpState::SQ_DRAINED);
+                if qp.drained_event {
+                    self.report_about(host, EventType::SQ_DRAINED, qpn)?;
                 }
-                match qp.context.state() {
-                    QpState::ERROR | QpState::SQ_ERROR => hca.flush_sends(host, qp),
-                    _ => hca.send_datagrams(host, qp),
-                }
-            })?;
+            }
+            _ => {}
         }
         Ok(())
     }
 
     pub(crate) fn enter_error(&mut self, host: &mut dyn Host, qp: &mut Qp) -> Result {
+        let is_new = qp.context.state() != QpState::ERROR;
         qp.context.set_state(QpState::ERROR);
         self.flush_sends(host, qp)?;
-        self.flush_receives(host, qp)
+        self.flush_receives(host, qp)?;
+        if is_new && qp.context.has_srq() {
+            self.report_about(host, EventType::SRQ_LAST_WQE, qp.context.local_qpn())?;
+        }
+        Ok(())
     }
 
     /// Adds a completion to the CQ of the queue that it is from.
@@ -298,11 +341,15 @@ impl Hca {
     }
 }
 
+fn is_connected(context: &QpContext) -> bool {
+    matches!(context.service(), Service::RC | Service::UC)
+}
+
 /// The context with the fields that a transition requires, and the optional ones that it names.
 fn transition(mut context: QpContext, opcode: Opcode, params: &QpParams) -> QpContext {
     let (new, mut named) = (params.context(), params.optional());
     let (mut path, new_path) = (context.primary_path(), new.primary_path());
-    let is_connected = matches!(context.service(), Service::RC | Service::UC);
+
     match opcode {
         Opcode::INIT2RTR_QP => {
             context.set_mtu(new.mtu());
@@ -323,7 +370,7 @@ fn transition(mut context: QpContext, opcode: Opcode, params: &QpParams) -> QpCo
     }
     for field in named {
         match field {
-            Optional::PRIMARY_PATH if is_connected => {
+            Optional::PRIMARY_PATH if is_connected(&context) => {
                 path = new_path
                     .with_port(path.port())
                     .with_pkey_index(path.pkey_index())

@@ -10,6 +10,7 @@ use ribs_infinihost::{
     wqe::{DataSegment, END_OF_LIST, NextSegment, UNIT},
 };
 use ribs_sim_base::pci::Host;
+use ribs_transport::Responder;
 use ribs_wire::packet::Packet;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -140,9 +141,10 @@ impl Hca {
 
     /// Flushes what has been posted so far. Nothing tells the card of what is posted later.
     pub(crate) fn flush_receives(&mut self, host: &mut dyn Host, qp: &mut Qp) -> Result {
-        let ReceiveQueue::Own { ring, consumed } = qp.rq else {
-            return self.report_about(host, EventType::SRQ_LAST_WQE, qp.context.local_qpn());
-        };
+        if let Some(wqe) = qp.responder.take().and_then(Responder::into_receive) {
+            self.fail_receive(host, qp, wqe.address, Syndrome::FLUSHED)?;
+        }
+        let ReceiveQueue::Own { ring, consumed } = qp.rq else { return Ok(()) };
         let posted = ring.posted_beyond(&self.memory, host, consumed)?;
         qp.rq = ReceiveQueue::Own { ring, consumed: consumed.wrapping_add(posted) };
         (0..posted).try_for_each(|index| {

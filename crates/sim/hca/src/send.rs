@@ -15,6 +15,7 @@ use crate::{
     Hca,
     error::{Result, error, require},
     qp::Qp,
+    target::syndrome,
     wqe::{Buffers, Ring},
 };
 
@@ -48,6 +49,7 @@ impl SendQueue {
 pub(crate) struct SendWqe {
     pub address: u32,
     pub opcode: SendOpcode,
+    pub fence: bool,
     pub head: NextSegment,
     pub datagram: UdSegment,
     pub remote: RemoteSegment,
@@ -145,7 +147,13 @@ impl Hca {
         ring.read_bytes(&mut self.memory, host, address, &mut bytes)?;
 
         let rest = &mut &bytes[..];
-        let mut wqe = SendWqe { address, opcode, head: take(rest)?, ..SendWqe::default() };
+        let mut wqe = SendWqe {
+            address,
+            opcode,
+            fence: link.next_fence(),
+            head: take(rest)?,
+            ..SendWqe::default()
+        };
         let service = qp.context.service();
         require!(
             wqe.head.always_one() != (service == Service::MLX),
@@ -209,6 +217,16 @@ impl Hca {
     }
 
     pub(crate) fn flush_sends(&mut self, host: &mut dyn Host, qp: &mut Qp) -> Result {
+        if let Some(mut requester) = qp.requester.take() {
+            qp.context.set_next_send_psn(requester.next_psn());
+            requester.flush();
+            while let Some((wqe, result)) = requester.poll_completion() {
+                match result {
+                    Ok(()) => self.complete_send(host, qp, &wqe)?,
+                    Err(error) => self.fail_send(host, qp, wqe.address, syndrome(error))?,
+                }
+            }
+        }
         while let Some(address) = qp.sq.take() {
             self.fail_send(host, qp, address, Syndrome::FLUSHED)?;
         }
