@@ -209,3 +209,24 @@ fn ask(advice: &str) -> Result<()> {
     ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was installed");
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn advice_names_the_need_and_each_systems_package() {
+        let libclang = NEEDS.iter().find(|need| need.name == "libclang").unwrap();
+        for (manager, command) in [
+            (Manager::Apt, "apt-get install -y --no-install-recommends libclang-dev"),
+            (Manager::Dnf, "dnf install -y clang-devel"),
+            (Manager::Winget, "\n    winget install --exact LLVM.LLVM"),
+        ] {
+            let advice = manager.advice(&[libclang]);
+            assert!(
+                advice.starts_with("missing libclang.") && advice.ends_with(command),
+                "{advice}"
+            );
+        }
+    }
+}
