@@ -1,6 +1,7 @@
 //! The system packages that each command needs, and their installation.
 
 use std::{
+    collections::BTreeSet,
     env,
     io::{self, IsTerminal},
     path::{Path, PathBuf},
@@ -15,16 +16,18 @@ use crate::{
 };
 
 /// What a package is needed for.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Purpose {
     Build,
     Test,
     /// Linux guests, which use the host's tools.
     Linux,
+    /// OpenSM on the simulated fabric.
+    OpenSm,
 }
 
 impl Purpose {
-    pub const ALL: &[Self] = &[Self::Build, Self::Test, Self::Linux];
+    pub const ALL: &[Self] = &[Self::Build, Self::Test, Self::Linux, Self::OpenSm];
 }
 
 /// Something that a command needs, and the package that holds it under each package manager. An
@@ -58,9 +61,9 @@ const NEEDS: &[Need] = {
         Need { name: "Windows Driver Kit", purpose: Build, probe: Found(kit::real_wdk), apt: "", dnf: "", winget: "Microsoft.WindowsSDK.10.0.26100 Microsoft.WindowsWDK.10.0.26100" },
         Need { name: "osslsigncode", purpose: Test, probe: Program, apt: "osslsigncode", dnf: "osslsigncode", winget: "" },
         Need { name: "tshark", purpose: Test, probe: Program, apt: "tshark", dnf: "wireshark-cli", winget: "" },
-        Need { name: "opensm", purpose: Test, probe: File("/usr/sbin/opensm"), apt: "opensm", dnf: "opensm", winget: "" },
+        Need { name: "opensm", purpose: OpenSm, probe: File("/usr/sbin/opensm"), apt: "opensm", dnf: "opensm", winget: "" },
         Need { name: "ibnetdiscover", purpose: Test, probe: File("/usr/sbin/ibnetdiscover"), apt: "infiniband-diags", dnf: "infiniband-diags", winget: "" },
-        Need { name: "libumad2sim", purpose: Test, probe: Found(umad2sim), apt: "libumad2sim0", dnf: "ibsim", winget: "" },
+        Need { name: "libumad2sim", purpose: OpenSm, probe: Found(umad2sim), apt: "libumad2sim0", dnf: "ibsim", winget: "" },
         Need { name: "valgrind", purpose: Test, probe: Program, apt: "valgrind", dnf: "valgrind", winget: "" },
         Need { name: "qemu-system-x86_64", purpose: Linux, probe: Program, apt: "qemu-system-x86", dnf: "", winget: "" },
         Need { name: "lsmod", purpose: Linux, probe: Program, apt: "kmod", dnf: "", winget: "" },
@@ -109,7 +112,8 @@ impl Manager {
             Self::Dnf => "dnf install -y",
             Self::Winget => "winget install --exact",
         };
-        let packages = needs.iter().flat_map(|need| self.package(need).split(' '));
+        let packages: BTreeSet<_> =
+            needs.iter().flat_map(|need| self.package(need).split(' ')).collect();
         command.split(' ').chain(packages).collect()
     }
 

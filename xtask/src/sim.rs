@@ -8,6 +8,7 @@ use ribs_package::{CERTIFICATE_FILE, Package};
 use crate::{
     host::{self, Run, step},
     package,
+    setup::{self, Purpose},
 };
 
 /// Whether this host can run `ribs-sim`.
@@ -15,19 +16,31 @@ pub const RUNS_HERE: bool = cfg!(all(target_os = "linux", target_arch = "x86_64"
 
 pub fn run(args: &[OsString]) -> Result<ExitCode> {
     ensure!(RUNS_HERE, "ribs-sim runs only on x86-64 Linux");
-    if uses_dist(args) {
+    let purposes = purposes(args);
+    setup::install(&purposes)?;
+    if purposes.contains(&Purpose::Build) {
         package::refresh(&package::dist(), false)?;
     }
     step("Building", "the simulator");
     host::cargo("run").args(["--package", "ribs-sim", "--"]).args(args).hand_over()
 }
 
-/// Whether `ribs-sim ARGS` goes on to open the packages in `dist/`.
-fn uses_dist(args: &[OsString]) -> bool {
-    let mut own = args.iter().map(|arg| arg.to_string_lossy()).take_while(|arg| arg != "--");
-    !args.is_empty()
-        && !own
-            .any(|arg| ["-h", "--help", "help"].contains(&&*arg) || arg.starts_with("--packages"))
+/// What `ribs-sim ARGS` needs. It needs drivers built unless it is given packages.
+fn purposes(args: &[OsString]) -> Vec<Purpose> {
+    let own = args.iter().map(|arg| arg.to_string_lossy()).take_while(|arg| arg != "--");
+    let own: Vec<_> = own.collect();
+    let has = |words: &[&str]| {
+        own.iter().flat_map(|arg| arg.split('=')).any(|word| words.contains(&word))
+    };
+    if own.is_empty() || has(&["-h", "--help", "help"]) {
+        return Vec::new();
+    }
+    let needs = [
+        (Purpose::Build, !has(&["--packages"])),
+        (Purpose::Linux, ["linux", "qemu"].contains(&&*own[0])),
+        (Purpose::OpenSm, has(&["opensm"])),
+    ];
+    needs.into_iter().filter_map(|(purpose, needed)| needed.then_some(purpose)).collect()
 }
 
 pub fn demo(args: &[OsString]) -> Result<ExitCode> {
@@ -54,13 +67,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn drivers_are_built_only_for_runs_that_use_them() {
-        let uses =
-            |line: &str| uses_dist(&line.split_whitespace().map(Into::into).collect::<Vec<_>>());
-        assert_eq!(["demo", "demo --seed 1", "tool -- --help"].map(uses), [true; 3]);
-        assert_eq!(
-            ["", "demo --help", "demo --packages x", "demo --packages=x"].map(uses),
-            [false; 4]
-        );
+    fn a_run_gets_only_what_it_uses() {
+        use Purpose::*;
+        for (line, expected) in [
+            ("", &[][..]),
+            ("linux --help", &[]),
+            ("demo --packages x", &[]),
+            ("demo --seed 1", &[Build]),
+            ("demo --packages=x --sm=opensm", &[OpenSm]),
+            ("linux -- opensm --help", &[Build, Linux]),
+        ] {
+            let args: Vec<_> = line.split_whitespace().map(Into::into).collect();
+            assert_eq!(purposes(&args), expected, "{line}");
+        }
     }
 }
