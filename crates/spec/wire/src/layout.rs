@@ -21,6 +21,8 @@
 //!
 //! A crate that uses [`layout!`](crate::layout!) must depend on `zerocopy`.
 
+use core::ops::Range;
+
 #[doc(hidden)]
 pub use {bitflags::bitflags, pastey::paste};
 
@@ -55,14 +57,23 @@ impl Span {
     }
 
     #[inline(always)]
-    fn range(self) -> core::ops::Range<usize> {
+    fn range(self) -> Range<usize> {
         self.offset / 8..(self.offset + self.width).div_ceil(8)
     }
 
-    /// The bits that follow the field in its last byte.
+    /// The bytes to work on: whole 32-bit words where that is possible, which the compiler turns
+    /// into single loads and stores.
     #[inline(always)]
-    fn shift(self) -> usize {
-        self.range().end * 8 - self.offset - self.width
+    fn window(self, format: &[u8]) -> Range<usize> {
+        let bytes = self.range();
+        let words = bytes.start / 4 * 4..bytes.end.next_multiple_of(4);
+        if words.end <= format.len() && words.len() <= 8 { words } else { bytes }
+    }
+
+    /// The bits that follow the field in `window`.
+    #[inline(always)]
+    fn shift(self, window: &Range<usize>) -> usize {
+        window.end * 8 - self.offset - self.width
     }
 
     #[inline(always)]
@@ -70,26 +81,38 @@ impl Span {
         u64::MAX >> (64 - self.width)
     }
 
-    /// The bytes that the field touches, as one number.
-    #[inline(always)]
-    fn word(self, format: &[u8]) -> u64 {
-        let bytes = format.get(self.range()).unwrap_or_default();
-        bytes.iter().fold(0, |word, &byte| word << 8 | u64::from(byte))
-    }
-
     #[inline(always)]
     fn get(self, format: &[u8]) -> u64 {
-        self.word(format) >> self.shift() & self.mask()
+        let window = self.window(format);
+        let shift = self.shift(&window);
+        load(format.get(window).unwrap_or_default()) >> shift & self.mask()
     }
 
     #[inline(always)]
     fn set(self, format: &mut [u8], value: u64) {
-        let others = self.word(format) & !(self.mask() << self.shift());
-        let mut word = others | (value & self.mask()) << self.shift();
-        for byte in format.get_mut(self.range()).unwrap_or_default().iter_mut().rev() {
-            *byte = word as u8;
-            word >>= 8;
+        let window = self.window(format);
+        let shift = self.shift(&window);
+        let bytes = format.get_mut(window).unwrap_or_default();
+        let word = load(bytes) & !(self.mask() << shift) | (value & self.mask()) << shift;
+        if let Ok(bytes) = <&mut [u8; 4]>::try_from(&mut *bytes) {
+            *bytes = (word as u32).to_be_bytes();
+        } else if let Ok(bytes) = <&mut [u8; 8]>::try_from(&mut *bytes) {
+            *bytes = word.to_be_bytes();
+        } else {
+            bytes.iter_mut().rev().zip(word.to_le_bytes()).for_each(|(to, from)| *to = from);
         }
+    }
+}
+
+/// Up to eight bytes as one number.
+#[inline(always)]
+fn load(bytes: &[u8]) -> u64 {
+    if let Ok(word) = bytes.try_into() {
+        u32::from_be_bytes(word).into()
+    } else if let Ok(word) = bytes.try_into() {
+        u64::from_be_bytes(word)
+    } else {
+        bytes.iter().fold(0, |word, &byte| word << 8 | u64::from(byte))
     }
 }
 
