@@ -54,10 +54,12 @@ pub(crate) struct Setup {
     settings: Vec<Setting>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum SubnetManager {
     /// The one in the first switch
     Builtin,
+    /// The host's OpenSM, on the fabric's last CA; the run then keeps to real time
+    Opensm,
 }
 
 impl Setup {
@@ -68,10 +70,9 @@ impl Setup {
         cards: [(&str, Model); N],
     ) -> Result<(World, [MachineId; N])> {
         let packages = Package::open_all(&self.packages)?;
-        let topology = self.topology(&cards)?;
-        let manager = match self.sm {
-            SubnetManager::Builtin => Options::default().manager,
-        };
+        let opensm = (self.sm == SubnetManager::Opensm).then_some(("opensm", Model::Lx));
+        let topology = self.topology(&cards.into_iter().chain(opensm).collect::<Vec<_>>())?;
+        let manager = Options::default().manager.filter(|_| opensm.is_none());
         let mut world =
             World::new(topology, Options { seed: self.seed, manager, ..Options::default() });
         let machines = cards.map(|(name, _)| world.add_machine(name, &packages));
@@ -80,6 +81,9 @@ impl Setup {
                 .iter()
                 .try_for_each(|&machine| world[machine].set(setting))
                 .context("--set")?;
+        }
+        if opensm.is_some() {
+            world.add_workstation()?.start_opensm().context("--sm opensm")?;
         }
         Ok((world, machines))
     }

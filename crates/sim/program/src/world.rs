@@ -8,6 +8,7 @@ use ribs_sim_base::{Clock, Entry, Trace};
 use ribs_sim_fabric::{Fabric, ManagerConfig, Topology};
 use ribs_sim_hca::{Hca, Probe};
 use ribs_sim_kernel::{DmaMode, Machine, Task};
+use ribs_sim_opensm::{Output, Pace, Workstation};
 use ribs_wire::Guid;
 
 use crate::ip::Stack;
@@ -58,6 +59,8 @@ pub struct World {
     options: Options,
     machines: Vec<Machine>,
     stacks: Vec<(MachineId, Stack)>,
+    workstation: Option<Workstation>,
+    pace: Pace,
     watcher: Option<Watcher>,
 }
 
@@ -72,7 +75,18 @@ impl World {
         let trace = Trace::new(&clock);
         let fabric = Fabric::new(&clock, &trace, &topology, options.manager.clone());
         let (machines, stacks) = (Vec::new(), Vec::new());
-        Self { clock, trace, fabric, topology, options, machines, stacks, watcher: None }
+        Self {
+            clock,
+            trace,
+            fabric,
+            topology,
+            options,
+            machines,
+            stacks,
+            workstation: None,
+            pace: Pace::default(),
+            watcher: None,
+        }
     }
 
     /// Has `show` see each entry of the trace as the simulation runs.
@@ -125,6 +139,22 @@ impl World {
         StackId(self.stacks.len() - 1)
     }
 
+    /// Gives the topology's last CA to the host's OpenSM and diagnostics. They live in real time, so
+    /// from now on virtual time passes no faster, and a seed no longer replays.
+    pub fn add_workstation(&mut self) -> Result<&mut Workstation> {
+        let ca = self.topology.cas().last().context("the topology has no CA")?;
+        let workstation = Workstation::new(&self.clock, &self.trace, &mut self.fabric, ca)?;
+        Ok(self.workstation.insert(workstation))
+    }
+
+    /// Runs a program such as `ibnetdiscover` on the workstation, to its end.
+    pub fn diagnose(&mut self, program: &str, args: &[&str]) -> Result<Output> {
+        let workstation = self.workstation.as_mut().context("there is no workstation")?;
+        let job = workstation.start(program, args)?;
+        let output = self.run_until(TASK_LIMIT, |it| it.workstation.as_mut()?.take_output(job))?;
+        output.with_context(|| format!("{program} has not ended after {TASK_LIMIT:?}"))
+    }
+
     pub(crate) fn stack(&mut self, stack: StackId) -> &mut Stack {
         &mut self.stacks[stack.0].1
     }
@@ -144,11 +174,15 @@ impl World {
             if let Some(value) = probe(self) {
                 return Ok(Some(value));
             }
-            match self.deadline() {
-                Some(next) if next <= end => self.clock.advance_to(next),
-                _ if self.clock.now() < end => self.clock.advance_to(end),
+            let next = match self.deadline() {
+                Some(next) if next <= end => next,
+                _ if self.clock.now() < end => end,
                 _ => return Ok(None),
+            };
+            if self.workstation.is_some() {
+                self.pace.wait(next.saturating_sub(self.clock.now()));
             }
+            self.clock.advance_to(next);
         }
     }
 
@@ -185,6 +219,7 @@ impl World {
 
     fn advance(&mut self) -> Result<()> {
         self.fabric.advance();
+        self.workstation.iter_mut().try_for_each(Workstation::advance)?;
         for machine in &self.machines {
             machine.advance()?;
         }
@@ -198,7 +233,8 @@ impl World {
     fn deadline(&self) -> Option<Duration> {
         let machines = self.machines.iter().map(Machine::deadline);
         let stacks = self.stacks.iter().map(|(_, stack)| stack.deadline());
-        machines.chain(stacks).chain([self.fabric.deadline()]).flatten().min()
+        let workstation = self.workstation.as_ref().and_then(Workstation::deadline);
+        machines.chain(stacks).chain([self.fabric.deadline(), workstation]).flatten().min()
     }
 
     fn show_trace(&mut self) {
