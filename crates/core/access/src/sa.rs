@@ -91,6 +91,10 @@ fn record<A: Attribute>(response: &Mad) -> Result<A> {
 }
 
 pub(crate) fn path(port: &Port, response: &Mad) -> Result<Path> {
+    // This is how an administrator says that it knows no port with the GID.
+    if response.header.status() == MadStatus::SA_INVALID_GID {
+        return Err(Status::NOT_FOUND);
+    }
     let record: PathRecord = record(response)?;
     let address = AddressVector {
         port: port.number,

@@ -145,6 +145,7 @@ fn the_administrators_refusals_keep_their_meaning() {
     let mut bench = Bench::active();
     for (status, expected) in [
         (MadStatus::SA_NO_RECORDS, Status::NOT_FOUND),
+        (MadStatus::SA_INVALID_GID, Status::NOT_FOUND),
         (MadStatus::SA_REQUEST_INVALID, Status::REJECTED),
         // The query itself is a record without a LID or an MTU.
         (MadStatus::OK, Status::REJECTED),
