@@ -74,7 +74,7 @@ pub struct EchoClient<'a> {
 impl<'a> EchoClient<'a> {
     pub fn connect(stack: &mut Stack, to: Ipv4Addr, data: &'a [u8]) -> Result<Self> {
         let from_port = FIRST_DYNAMIC_PORT | stack.next_serial();
-        let (interface, _) = stack.interface.as_mut().context("the adapter has had no link yet")?;
+        let (interface, _) = stack.interface.as_mut().context("the adapter has no link")?;
         let mut socket = tcp_socket();
         socket.connect(interface.context(), (to, PORT), from_port)?;
         Ok(Self { socket: stack.sockets().add(socket), unsent: data, echoed: Vec::new() })

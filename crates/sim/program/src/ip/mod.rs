@@ -23,7 +23,7 @@ const PREFIX_LENGTH: u8 = 24;
 pub(crate) struct Stack {
     pub adapter: String,
     address: Ipv4Addr,
-    /// Made anew when the adapter's MAC address or MTU changes; sockets outlive it.
+    /// Made anew when the link, the MAC address or the MTU changes; sockets outlive it.
     interface: Option<(Interface, ([u8; 6], usize))>,
     sockets: SocketSet<'static>,
     server: EchoServer,
@@ -59,7 +59,13 @@ impl Stack {
 
     /// Takes what the adapter has received, and gives it what there is to send as one chain.
     pub fn advance(&mut self, now: Duration, adapter: Option<&Adapter>) {
-        let adapter = adapter.filter(|it| it.is_running() && it.link().connected);
+        let adapter = adapter.filter(|it| it.link().connected);
+        if adapter.is_none() {
+            // Windows too forgets its neighbours when the link goes.
+            self.interface = None;
+            self.deadline = Some(now);
+        }
+        let adapter = adapter.filter(|it| it.is_running());
         self.up = adapter.is_some();
         let Some(adapter) = adapter else { return };
         let incoming: VecDeque<_> = std::iter::from_fn(|| adapter.receive()).collect();
