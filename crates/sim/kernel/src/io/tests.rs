@@ -71,6 +71,11 @@ pub(crate) fn skip(k: &Kernel, device: Device, irp: Irp) -> NTSTATUS {
     irp.pass_down(k, device.lower(k).unwrap())
 }
 
+fn fail_and_skip(k: &Kernel, device: Device, irp: Irp) -> NTSTATUS {
+    irp.update(k, |irp| irp.IoStatus.Status = STATUS_UNSUCCESSFUL);
+    skip(k, device, irp)
+}
+
 fn forward(k: &Kernel, device: Device, irp: Irp, routine: usize) -> NTSTATUS {
     irp.copy_to_next(k, routine, 0);
     IofCallDriver(k, device.lower(k).unwrap(), irp)
@@ -227,13 +232,7 @@ fn passing_down_is_checked() {
             IofCallDriver(k, device.base(k), irp)
         }],
     );
-    assert_stack_violates(
-        0x215,
-        [succeed, |k, device, irp| {
-            irp.update(k, |irp| irp.IoStatus.Status = STATUS_UNSUCCESSFUL);
-            skip(k, device, irp)
-        }],
-    );
+    assert_stack_violates(0x215, [succeed, fail_and_skip]);
     assert_stack_violates(
         0x23a,
         [succeed, |k, device, irp| k.at_irql(DISPATCH_LEVEL, || skip(k, device, irp))],
@@ -257,6 +256,8 @@ fn a_drivers_own_irps_are_checked() {
     assert_violates(0x237, sent(IRP_MJ_PNP, IRP_MN_START_DEVICE));
     assert_violates(0x237, sent(IRP_MJ_POWER, IRP_MN_SET_POWER));
     assert_violates(0x212, sent(0x40, 0));
+    assert_stops(NO_MORE_IRP_STACK_LOCATIONS, "cannot have 0", |k| IoAllocateIrp(k, 0, 0));
+    assert_stack_violates(0x200, [succeed, |k, device, irp| forward(k, device, irp, 0)]);
     assert_violates(0x01, |k| IoFreeIrp(k, Irp(8)));
     assert_violates(0x03, |k| IofCallDriver(k, stack(k, &[keep]), Irp(8)));
     assert_violates(0x04, |k| IofCallDriver(k, Device(8), IoAllocateIrp(k, 1, 0)));
@@ -515,6 +516,8 @@ fn power_requests_are_checked() {
         move |k: &Kernel| request_power(k, stack(k, &routines), &[PowerDeviceD0])
     };
     assert_violates(0x231, request([succeed, succeed]));
+    assert_violates(0x232, request([succeed, |k, _, irp| irp.complete(k, STATUS_NOT_SUPPORTED)]));
+    assert_violates(0x219, request([succeed, fail_and_skip]));
     assert_violates(
         0x23a,
         request([succeed, |k, device, irp| k.at_irql(DISPATCH_LEVEL, || skip(k, device, irp))]),

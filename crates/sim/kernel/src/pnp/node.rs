@@ -127,7 +127,7 @@ impl Node {
         self.state.replace(DeviceState::Problem(problem));
     }
 
-    /// Takes the node out of the tree.
+    /// Takes the node out of the tree. Queries that are still queued for it find it not started.
     pub(super) fn unlink(&self, k: &Kernel) {
         k.pnp.nodes.borrow_mut().retain(|node| node.pdo != self.pdo);
         self.state.replace(DeviceState::Starting);

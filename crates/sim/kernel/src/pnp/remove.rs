@@ -66,10 +66,11 @@ pub(super) fn failed(k: &Kernel, node: &Rc<Node>, problem: Problem) {
 /// Removes a device that its bus no longer reports.
 pub(super) fn missing(k: &Kernel, node: &Rc<Node>) {
     surprise(k, node, Presence::Missing);
+    pci::forget(k, node.pdo);
     node.unlink(k);
 }
 
-/// No stack here has relations beyond its children, so the answers are only checked.
+/// Only children are removed with a device, so a stack that names others stops the machine.
 fn query_removal_relations(k: &Kernel, nodes: &[Rc<Node>]) {
     for node in nodes {
         let related = enumerate::relations(k, node, RemovalRelations).unwrap_or_default();

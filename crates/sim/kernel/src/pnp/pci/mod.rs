@@ -60,7 +60,7 @@ struct Card {
 
 impl Card {
     fn find(k: &Kernel, pdo: Device) -> Option<Rc<Self>> {
-        k.pnp.pci.cards.borrow().iter().rev().find(|card| card.pdo == pdo).cloned()
+        k.pnp.pci.cards.borrow().iter().find(|card| card.pdo == pdo).cloned()
     }
 
     fn of(k: &Kernel, pdo: Device) -> Rc<Self> {
@@ -110,6 +110,12 @@ pub(super) fn eject(k: &Kernel, pdo: Device) {
 pub(super) fn pull(k: &Kernel, pdo: Device) {
     Card::of(k, pdo).is_seated.set(false);
     eject(k, pdo);
+}
+
+/// Forgets a card whose PDO is about to be freed, since the address may be used again.
+pub(super) fn forget(k: &Kernel, pdo: Device) {
+    let mut cards = k.pnp.pci.cards.borrow_mut();
+    cards.extract_if(.., |card| card.pdo == pdo).for_each(|card| card.slot.set_device_object(0));
 }
 
 /// Completes a request now, or as often from a DPC a little later.

@@ -332,6 +332,8 @@ fn each_fault_trips_its_rule() {
         (Fault::KeepChildren, "not deleted, though the device is gone"),
         (Fault::DeleteChildEarly, "I/O error 0x221"),
         (Fault::ReportNull, "PnP error 0x8"),
+        (Fault::ReportTooMany, "overrun their block"),
+        (Fault::ReportRemovalRelation, "not simulated"),
         (Fault::ReportFdo, "I/O error 0x248"),
         (Fault::ReportDeleted, "PnP error 0x4"),
         (Fault::ReportUnreferenced, "PnP error 0x5"),

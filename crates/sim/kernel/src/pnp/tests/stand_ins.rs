@@ -85,6 +85,8 @@ pub enum Fault {
     KeepChildren,
     DeleteChildEarly,
     ReportNull,
+    ReportTooMany,
+    ReportRemovalRelation,
     ReportFdo,
     ReportDeleted,
     ReportUnreferenced,
@@ -196,6 +198,7 @@ fn report_children(k: &Kernel, fdo: Device, irp: Irp) {
     }
     match bench().fault.get() {
         Fault::ReportNull => return answer_relations(k, irp, &[Device::NULL]),
+        Fault::ReportTooMany => return answer(k, irp, record::give(k, &[1; 8]) as usize),
         Fault::ReportFdo => return answer_relations(k, irp, &[fdo]),
         Fault::ReportDeleted => IoDeleteDevice(k, reported[0]),
         _ => {}
@@ -222,6 +225,12 @@ fn function(k: &Kernel, fdo: Device, irp: Irp) -> NTSTATUS {
         }
         IRP_MN_QUERY_DEVICE_RELATIONS
             if irp.parameters::<QueryDeviceRelations>(k).Type == BusRelations =>
+        {
+            report_children(k, fdo, irp);
+        }
+        IRP_MN_QUERY_DEVICE_RELATIONS
+            if has(Fault::ReportRemovalRelation)
+                && irp.parameters::<QueryDeviceRelations>(k).Type == RemovalRelations =>
         {
             report_children(k, fdo, irp);
         }
