@@ -196,7 +196,7 @@ impl Kernel {
     }
 
     /// Like [`Self::call`], for a routine whose contract is to change the IRQL.
-    pub fn call_returning_at<R>(
+    pub(crate) fn call_returning_at<R>(
         &self,
         irql: u8,
         what: &'static str,
@@ -222,7 +222,7 @@ impl Kernel {
     }
 
     /// The driver that called the running export.
-    pub fn caller(&self) -> ImageId {
+    pub(crate) fn caller(&self) -> ImageId {
         // After a tail call the return address is the kernel's, and only the callback tells.
         for frame in self.thread().frames.borrow().iter().rev() {
             match *frame {

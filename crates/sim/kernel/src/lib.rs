@@ -21,7 +21,7 @@
 #[macro_use]
 mod export;
 
-pub mod abi;
+mod abi;
 mod hal;
 mod io;
 mod ke;
@@ -41,12 +41,14 @@ mod testing;
 mod trap;
 
 use export::Export;
-pub use hal::{Bar, DmaMode, Slot, Vector};
+pub use hal::DmaMode;
+use hal::{Bar, Slot, Vector};
 pub use loader::{Image, ImageId, LoadError};
 pub use machine::{Config, Kernel, Machine, Statistics};
 pub use pnp::{DeviceError, DeviceInfo, DeviceState, DeviceTree, Problem};
 pub use ndis::{Adapter, Link, OidError, Packet, Sent};
-pub use sched::{Task, TimerId};
+pub use sched::Task;
+use sched::TimerId;
 pub use setup::{Setting, SettingError};
 pub use stop::Stop;
 

@@ -36,7 +36,7 @@ pub(crate) struct State {
 impl Kernel {
     /// Makes a zeroed object with one reference. When the last is dropped, `on_delete` runs, at the
     /// IRQL of whoever dropped it, and then the memory is freed.
-    pub fn create_object(
+    pub(crate) fn create_object(
         &self,
         kind: &'static str,
         size: usize,
@@ -50,19 +50,19 @@ impl Kernel {
     }
 
     /// `None` if there is no live object at that address.
-    pub fn object_kind<T>(&self, object: *mut T) -> Option<&'static str> {
+    pub(crate) fn object_kind<T>(&self, object: *mut T) -> Option<&'static str> {
         self.ob.objects.borrow().get(&object.addr()).map(|object| object.kind)
     }
 
-    pub fn reference_count<T>(&self, object: *mut T) -> usize {
+    pub(crate) fn reference_count<T>(&self, object: *mut T) -> usize {
         self.ob.objects.borrow().get(&object.addr()).map_or(0, |object| object.references)
     }
 
-    pub fn reference<T>(&self, object: *mut T) {
+    pub(crate) fn reference<T>(&self, object: *mut T) {
         self.add_references(object.addr(), 1);
     }
 
-    pub fn dereference<T>(&self, object: *mut T) {
+    pub(crate) fn dereference<T>(&self, object: *mut T) {
         if self.add_references(object.addr(), -1) == 0 {
             let deleted = self.ob.objects.borrow_mut().remove(&object.addr());
             let Object { kind, on_delete, .. } = deleted.expect("it was just counted");
@@ -83,7 +83,7 @@ impl Kernel {
     }
 
     /// Opens a handle for the calling driver. It holds a reference of its own.
-    pub fn open_handle<T>(&self, object: *mut T) -> HANDLE {
+    pub(crate) fn open_handle<T>(&self, object: *mut T) -> HANDLE {
         self.reference(object);
         self.ob.handles_opened.update(|count| count + 1);
         let handle = KERNEL_HANDLE + 4 * self.ob.handles_opened.get();
@@ -92,7 +92,7 @@ impl Kernel {
     }
 
     /// Stops the machine if the handle is not open.
-    pub fn handle_object(&self, handle: HANDLE) -> *mut u8 {
+    pub(crate) fn handle_object(&self, handle: HANDLE) -> *mut u8 {
         let object = self.ob.handles.borrow().get(&handle).map(|&(object, _)| object);
         object.unwrap_or_else(|| {
             self.bug_check(

@@ -51,7 +51,7 @@ pub(crate) struct Unwinding;
 
 impl Kernel {
     /// Stops the machine. No thread runs again, and nothing on their stacks is dropped.
-    pub fn bug_check(&self, code: u32, rule: impl fmt::Display) -> ! {
+    pub(crate) fn bug_check(&self, code: u32, rule: impl fmt::Display) -> ! {
         match self.running() {
             Some(thread) => {
                 self.record_stop(code, rule, self.stack_of(thread));
@@ -65,7 +65,7 @@ impl Kernel {
     }
 
     /// Stops the machine for a rule that has no bug check code of its own.
-    pub fn violation(&self, rule: impl fmt::Display) -> ! {
+    pub(crate) fn violation(&self, rule: impl fmt::Display) -> ! {
         self.bug_check(DRIVER_VERIFIER_DETECTED_VIOLATION, rule)
     }
 

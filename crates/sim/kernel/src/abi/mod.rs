@@ -1,6 +1,6 @@
 //! The kernel's C types and constants, held to the figures in `ribs-wdk-abi`.
 
-#![expect(non_camel_case_types, reason = "the headers' spelling")]
+#![expect(non_camel_case_types, clippy::upper_case_acronyms, reason = "the headers' spelling")]
 
 mod base;
 mod bug_check;

@@ -17,7 +17,7 @@ use std::{
 
 pub use dma::DmaMode;
 pub(crate) use dma::IoGetDmaAdapter;
-pub use slot::{Bar, Slot, Vector};
+pub(crate) use slot::{Bar, Slot, Vector};
 
 use crate::Export;
 

@@ -42,7 +42,7 @@ const FIRST_VECTOR: u32 = 0x50;
 
 /// A memory range that a function decodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Bar {
+pub(crate) struct Bar {
     pub index: u8,
     pub address: u64,
     pub length: u64,
@@ -51,7 +51,7 @@ pub struct Bar {
 
 /// An interrupt that a function has been granted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Vector {
+pub(crate) struct Vector {
     pub vector: u32,
     pub irql: u8,
     pub affinity: u64,
@@ -61,7 +61,7 @@ pub struct Vector {
 }
 
 /// What the bus driver sees of a PCI function.
-pub struct Slot {
+pub(crate) struct Slot {
     function: RefCell<Box<dyn Function>>,
     device_object: Cell<usize>,
     pub(super) bars: RefCell<Vec<Bar>>,
@@ -231,7 +231,7 @@ fn bar_register(index: u8) -> u16 {
 
 impl Kernel {
     /// Plugs in a function, which the machine then advances.
-    pub fn add_slot(&self, function: Box<dyn Function>) -> Rc<Slot> {
+    pub(crate) fn add_slot(&self, function: Box<dyn Function>) -> Rc<Slot> {
         let slot = Rc::new(Slot {
             function: RefCell::new(function),
             device_object: Cell::new(0),

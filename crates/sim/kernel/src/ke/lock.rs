@@ -37,7 +37,7 @@ impl Locks {
 
 impl Kernel {
     /// Takes the spin lock at `address`, at `DISPATCH_LEVEL` or above.
-    pub fn acquire_lock(&self, address: usize) {
+    pub(crate) fn acquire_lock(&self, address: usize) {
         self.require_irql("the acquisition of a spin lock", DISPATCH_LEVEL..=HIGH_LEVEL);
         self.probe_nonpaged("a spin lock", address, size_of::<usize>());
         if self.holds(address) {
@@ -55,7 +55,7 @@ impl Kernel {
         self.thread().locks.borrow_mut().push(address);
     }
 
-    pub fn release_lock(&self, address: usize) {
+    pub(crate) fn release_lock(&self, address: usize) {
         if !self.disown(address) {
             self.bug_check(SPIN_LOCK_NOT_OWNED, "a spin lock was released that was not held");
         }

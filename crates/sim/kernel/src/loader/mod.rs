@@ -98,7 +98,7 @@ impl Kernel {
     }
 
     /// Unmaps an image, and stops the machine if the driver has left anything behind.
-    pub fn unload_image(&self, id: ImageId) {
+    pub(crate) fn unload_image(&self, id: ImageId) {
         let image = self.image(id);
         let inside = |frame: &Frame| match frame {
             Frame::Call { routine: rip, .. } => image.range().contains(rip),

@@ -13,7 +13,7 @@ const LOWEST_ADDRESS: usize = 0x1_0000;
 
 impl Kernel {
     /// Stops the machine unless the kernel may touch `length` bytes at `address` now.
-    pub fn probe(&self, address: usize, length: usize) {
+    pub(crate) fn probe(&self, address: usize, length: usize) {
         if length == 0 {
             return;
         }
@@ -40,7 +40,7 @@ impl Kernel {
     }
 
     /// Like [`Self::probe`], for `what` that the kernel will touch at `DISPATCH_LEVEL`.
-    pub fn probe_nonpaged(&self, what: &str, address: usize, length: usize) {
+    pub(crate) fn probe_nonpaged(&self, what: &str, address: usize, length: usize) {
         self.probe(address, length);
         if let Some(block) = self.block(address).filter(|block| block.paged) {
             self.violation(format_args!("{what} is in paged memory, {block}"));

@@ -52,7 +52,7 @@ impl Kernel {
     }
 
     /// Allocates zeroed, nonpaged pool, which a driver may free.
-    pub fn allocate_pool(&self, size: usize, tag: [u8; 4], owner: ImageId) -> *mut u8 {
+    pub(crate) fn allocate_pool(&self, size: usize, tag: [u8; 4], owner: ImageId) -> *mut u8 {
         self.place_or_stop(Block { tag, ..Block::new(POOL, size, owner) })
     }
 
@@ -62,7 +62,7 @@ impl Kernel {
     }
 
     /// Whether the routine that is about to allocate for a driver should report a lack of memory.
-    pub fn allocation_fails(&self) -> bool {
+    pub(crate) fn allocation_fails(&self) -> bool {
         let left = self.mm.failure.get();
         self.mm.failure.set(left.and_then(|left| left.checked_sub(1)));
         left == Some(0)
@@ -78,7 +78,7 @@ impl Kernel {
         }
     }
 
-    pub fn free_pool<T>(&self, pointer: *mut T) {
+    pub(crate) fn free_pool<T>(&self, pointer: *mut T) {
         self.free(POOL, pointer);
     }
 
@@ -103,12 +103,12 @@ impl Kernel {
     }
 
     /// Notes that the kernel uses `what` at `address`, so that freeing it stops the machine.
-    pub fn pin(&self, address: usize, what: &'static str) {
+    pub(crate) fn pin(&self, address: usize, what: &'static str) {
         self.mm.pins.borrow_mut().entry(address).or_default().push(what);
     }
 
     /// Undoes one [`Self::pin`].
-    pub fn unpin(&self, address: usize) {
+    pub(crate) fn unpin(&self, address: usize) {
         let mut pins = self.mm.pins.borrow_mut();
         if pins.get_mut(&address).is_some_and(|uses| uses.pop().is_some() && uses.is_empty()) {
             pins.remove(&address);

@@ -89,3 +89,35 @@ pub(crate) fn RtlInitUnicodeString(k: &Kernel, string: *mut UNICODE_STRING, Buff
 fn __C_specific_handler(k: &Kernel) {
     k.violation("a driver called the exception handler itself");
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::run;
+
+    #[test]
+    fn comparisons_stop_at_the_first_difference() {
+        run(|_| {
+            let (a, b) = (b"ab\x01z".as_ptr(), b"ab\xffa".as_ptr());
+            assert_eq!([(a, b), (b, a), (a, a)].map(|(a, b)| nt!(memcmp(a, b, 4))), [-1, 1, 0]);
+            assert_eq!(nt!(RtlCompareMemory(a, b, 4)), 2);
+            assert_eq!(nt!(strlen(c"four".as_ptr().cast())), 4);
+        });
+    }
+
+    #[test]
+    fn counted_strings_are_measured_in_bytes_and_capped() {
+        run(|_| {
+            let mut text = vec![u16::from(b'x'); 40_000];
+            text.push(0);
+            let lengths = |Buffer| {
+                let mut string = UNICODE_STRING::default();
+                nt!(RtlInitUnicodeString(&mut string, Buffer));
+                (string.Length, string.MaximumLength)
+            };
+            let start = text.as_mut_ptr();
+            let buffers = [ptr::null_mut(), start.wrapping_add(39_997), start];
+            assert_eq!(buffers.map(lengths), [(0, 0), (6, 8), (0xfffc, 0xfffe)]);
+        });
+    }
+}

@@ -10,7 +10,7 @@ impl Kernel {
     }
 
     /// Stops the machine unless `what` may be called at the current IRQL.
-    pub fn require_irql(&self, what: &str, allowed: RangeInclusive<u8>) {
+    pub(crate) fn require_irql(&self, what: &str, allowed: RangeInclusive<u8>) {
         let (irql, min, max) = (self.irql(), allowed.start(), allowed.end());
         if !allowed.contains(&irql) {
             let needs = if min == max { min.to_string() } else { format!("{min} to {max}") };
@@ -19,7 +19,7 @@ impl Kernel {
     }
 
     /// Returns the IRQL from before.
-    pub fn raise_irql(&self, irql: u8) -> u8 {
+    pub(crate) fn raise_irql(&self, irql: u8) -> u8 {
         if !(self.irql()..=HIGH_LEVEL).contains(&irql) {
             self.violation(format_args!("the IRQL was raised from {} to {irql}", self.irql()));
         }
@@ -27,7 +27,7 @@ impl Kernel {
     }
 
     /// What this lets in runs at the next scheduling point.
-    pub fn lower_irql(&self, irql: u8) {
+    pub(crate) fn lower_irql(&self, irql: u8) {
         let thread = self.thread();
         let lowered = || format!("the IRQL was lowered from {} to {irql}", self.irql());
         if irql > self.irql() {

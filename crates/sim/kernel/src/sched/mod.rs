@@ -32,7 +32,7 @@ type Action = Box<dyn FnOnce(&Kernel)>;
 
 /// Names a pending timer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct TimerId {
+pub(crate) struct TimerId {
     due: Duration,
     serial: u64,
 }
@@ -114,23 +114,23 @@ impl Machine {
 }
 
 impl Kernel {
-    pub fn cpu_count(&self) -> usize {
+    pub(crate) fn cpu_count(&self) -> usize {
         self.sched.cpus.borrow().len()
     }
 
     /// The CPU that the caller runs on.
-    pub fn cpu(&self) -> usize {
+    pub(crate) fn cpu(&self) -> usize {
         self.thread().cpu.get()
     }
 
     /// Runs `body` at `DISPATCH_LEVEL` on some CPU.
-    pub fn queue_dpc(&self, name: impl Into<String>, body: impl FnOnce(&Kernel) + 'static) {
+    pub(crate) fn queue_dpc(&self, name: impl Into<String>, body: impl FnOnce(&Kernel) + 'static) {
         let job = Job { name: name.into(), irql: DISPATCH_LEVEL, key: 0, action: Box::new(body) };
         self.queue_job(self.random(0..self.cpu_count()), job);
     }
 
     /// Runs `body` as a DPC after `delay`.
-    pub fn set_timer(
+    pub(crate) fn set_timer(
         &self,
         name: impl Into<String>,
         delay: Duration,
@@ -141,7 +141,7 @@ impl Kernel {
     }
 
     /// False if the timer has expired; its DPC may be yet to run.
-    pub fn cancel_timer(&self, timer: TimerId) -> bool {
+    pub(crate) fn cancel_timer(&self, timer: TimerId) -> bool {
         self.sched.timers.borrow_mut().remove(&timer).is_some()
     }
 

@@ -268,3 +268,40 @@ fn the_table_checks_the_irql() {
         k.at_irql(DISPATCH_LEVEL, || allocate(adapter, 24, &mut 0, 1))
     });
 }
+
+#[test]
+fn a_list_without_a_routine_keeps_the_adapter_until_it_is_freed() {
+    drive(DmaMode::Remapped, |driver| {
+        let Driver { k, adapter, .. } = *driver;
+        let (mdl, context) = (driver.mdl(b"data"), pool::<[u64; 16]>().cast());
+        let mut info = [1, 0, 0, 0, 0];
+        GetDmaTransferInfo(k, adapter, mdl, 0, 4, 1, info.as_mut_ptr());
+        let [_, 1, 1, size, _] = info else { panic!("{info:?} is not one page") };
+        let (buffer, mut list) =
+            (k.allocate_pool(size as usize, *b"List", ImageId::HOST), ptr::null_mut());
+        InitializeDmaTransferContext(k, adapter, context);
+        let flags = DMA_SYNCHRONOUS_CALLBACK;
+        BuildScatterGatherListEx(
+            k,
+            adapter,
+            PDO,
+            context,
+            mdl,
+            0,
+            4,
+            flags,
+            None,
+            0,
+            1,
+            buffer.cast(),
+            size,
+            0,
+            0,
+            &mut list,
+        );
+        assert_eq!(driver.request(mdl, (0, 4), flags, true), Err(STATUS_INSUFFICIENT_RESOURCES));
+        FreeAdapterObject(k, adapter, DeallocateObjectKeepRegisters);
+        assert!(driver.request(mdl, (0, 4), flags, true).is_ok());
+        assert_eq!(driver.device_reads(driver.elements(list)[0].0, 4), b"data");
+    });
+}

@@ -141,3 +141,32 @@ fn misuse_of_interrupts_stops() {
         store(Card::new(k).at(SEND_MESSAGE), 0);
     });
 }
+
+#[test]
+fn one_vector_can_be_connected_and_synchronized_with() {
+    extern "win64" fn irql(_: usize) -> BOOLEAN {
+        Kernel::with(Kernel::irql)
+    }
+    run(|k| {
+        let (driver, mut object) = (Driver::new(k, true), ptr::null_mut());
+        let line = driver.card.slot.grant_line(k);
+        let mut connect = |InterruptMode| {
+            let parameters = FullySpecified {
+                PhysicalDeviceObject: PDO,
+                InterruptObject: &raw mut object,
+                ServiceRoutine: Some(on_line),
+                ServiceContext: (&raw const driver).expose_provenance(),
+                SynchronizeIrql: 12,
+                Vector: line.vector,
+                Irql: line.irql,
+                InterruptMode,
+                ..Default::default()
+            };
+            let mut request = ConnectParameters { Version: CONNECT_FULLY_SPECIFIED, parameters };
+            nt!(IoConnectInterruptEx((&raw mut request).cast()))
+        };
+        assert_eq!([connect(Latched), connect(LevelSensitive)], [STATUS_NOT_FOUND, STATUS_SUCCESS]);
+        assert_eq!(nt!(KeSynchronizeExecution(object, Some(irql), 0)), 12);
+        assert_eq!(driver.provoke(k, INTX, 0), [(None, 12)]);
+    });
+}
