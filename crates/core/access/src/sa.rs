@@ -91,7 +91,7 @@ fn record<A: Attribute>(response: &Mad) -> Result<A> {
 }
 
 pub(crate) fn path(port: &Port, response: &Mad) -> Result<Path> {
-    // This is how an administrator says that it knows no port with the GID.
+    // An administrator may say this of a GID that it does not know.
     if response.header.status() == MadStatus::SA_INVALID_GID {
         return Err(Status::NOT_FOUND);
     }
