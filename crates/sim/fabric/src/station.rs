@@ -21,8 +21,10 @@ use ribs_wire::{
 use crate::{Cable, Node};
 
 /// Every width, and every speed up to QDR, so that the topology decides each link.
-const LIMITS: Limits =
+const SWITCH_LIMITS: Limits =
     Limits { widths: LinkWidth(0xf), speeds: LinkSpeed(0x7), mtu: Mtu::B4096, vl_cap: 1 };
+/// With four lanes, as cards have, so that a manager has something to reconcile.
+const CA_LIMITS: Limits = Limits { vl_cap: 3, ..SWITCH_LIMITS };
 
 pub struct Station {
     clock: Clock,
@@ -38,8 +40,9 @@ pub struct Station {
 impl Station {
     pub fn new(clock: &Clock, node: &Node, cables: Vec<Cable>) -> Self {
         let mut agent = node.agent();
+        let limits = if node.node_type == NodeType::SWITCH { SWITCH_LIMITS } else { CA_LIMITS };
         for (number, cable) in node.port_numbers().zip(&cables) {
-            agent.port_mut(number).expect("the agent has the node's ports").open(LIMITS);
+            agent.port_mut(number).expect("the agent has the node's ports").open(limits);
             cable.sync(&mut agent);
         }
         Self {

@@ -21,8 +21,11 @@ impl Port {
         self.info = info;
 
         let physical = wanted.physical_state();
-        let retrain =
-            wanted.port_state() == PortState::DOWN || physical != PhysicalState::NO_CHANGE;
+        // Down leads back to Init, so a port that is there already keeps its link. OpenSM writes it
+        // whenever it changes the lanes or the MTU, and expects an answer.
+        let is_reset =
+            wanted.port_state() == PortState::DOWN && info.port_state() > PortState::INIT;
+        let retrain = is_reset || physical != PhysicalState::NO_CHANGE;
         if retrain && self.is_open && self.role != Role::SwitchManagement {
             self.set_link(None);
             if physical != PhysicalState::NO_CHANGE {

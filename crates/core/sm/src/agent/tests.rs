@@ -49,6 +49,13 @@ fn a_port_goes_active_only_through_armed() {
 }
 
 #[test]
+fn a_port_in_init_keeps_its_link_when_it_is_set_down() {
+    let agent = &mut node(NodeType::CA);
+    set_port(agent, PortInfo::ZERO.with_port_state(PortState::DOWN));
+    assert_eq!((state(agent), agent.port(1).unwrap().link()), (PortState::INIT, Some(LINK)));
+}
+
+#[test]
 fn a_disabled_port_takes_no_link_until_it_polls_again() {
     let agent = &mut node(NodeType::CA);
     set_port(agent, PortInfo::ZERO.with_physical_state(PhysicalState::DISABLED));
