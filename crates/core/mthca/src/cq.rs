@@ -18,9 +18,9 @@ use crate::{
     memory::EntryRing,
     poll::Poller,
     profile::{Pool, Table},
+    requests::{NO_QP, Requests},
     require, shared,
     transaction::Claim,
-    wq::{NO_QP, Requests},
 };
 
 /// What a CQ's events reach.

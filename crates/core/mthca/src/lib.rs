@@ -33,6 +33,7 @@ mod poll;
 mod profile;
 mod qp;
 mod ranges;
+mod requests;
 mod self_test;
 mod transaction;
 mod uar;

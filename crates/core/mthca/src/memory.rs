@@ -5,7 +5,7 @@
 use core::{
     marker::PhantomData,
     ops::Range,
-    sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering},
+    sync::atomic::{AtomicU32, AtomicU64, Ordering},
 };
 
 use ibbus::{Passive, verbs::DmaAddresses};
@@ -171,24 +171,32 @@ impl<'a, const HEAD: usize> Slot<'a, HEAD> {
         unsafe { AtomicU32::from_ptr(self.at::<OFFSET, u32>()) }
     }
 
-    /// Writes `segments` after the head, unless there is no room for them all.
+    /// Writes a segment for each item after the head, unless there is no room for them all.
     #[inline]
-    pub fn fill(self, segments: impl ExactSizeIterator<Item = DataSegment>) -> bool {
-        let count = segments.len();
-        (count <= self.room) && {
-            for (index, segment) in (0..count).zip(segments) {
-                self.set_segment(index, segment);
-            }
-            true
+    pub fn fill<T>(self, items: &[T], segment: impl Fn(&T) -> DataSegment) -> bool {
+        // SAFETY: each index is less than the room.
+        let write = |index, item| unsafe { self.segments().add(index).write(segment(item)) };
+        match items {
+            _ if items.len() > self.room => return false,
+            // The usual case, which needs no loop.
+            [only] => write(0, only),
+            _ => items.iter().enumerate().for_each(|(index, item)| write(index, item)),
         }
+        true
+    }
+
+    /// The ring's stride covers the head and `room` of these.
+    #[inline]
+    fn segments(self) -> *mut DataSegment {
+        self.start.wrapping_add(HEAD).cast()
     }
 
     /// Writes one segment, unless there is no room for it.
     #[inline]
     pub fn set_segment(self, index: usize, segment: DataSegment) -> bool {
         if index < self.room {
-            // SAFETY: the ring's stride covers the head and `room` segments, which are bytes.
-            unsafe { self.start.add(HEAD).cast::<DataSegment>().add(index).write(segment) }
+            // SAFETY: the index is less than the room.
+            unsafe { self.segments().add(index).write(segment) }
         }
         index < self.room
     }
@@ -196,8 +204,8 @@ impl<'a, const HEAD: usize> Slot<'a, HEAD> {
 
 /// The size of a CQE and of an EQE.
 pub const ENTRY_SIZE: usize = 32;
-/// The bit of an entry's last byte that is set while the card owns it.
-const CARD_OWNS: u8 = 0x80;
+/// The bit of an entry's last word that is set while the card owns it.
+const CARD_OWNS: u32 = 0x80u32.to_be();
 
 /// A ring that the card fills: a CQ or an EQ.
 pub type EntryRing<P> = Ring<P, ENTRY_SIZE>;
@@ -211,22 +219,21 @@ impl<P: Dma> EntryRing<P> {
     }
 }
 
-impl<'a> Slot<'a, ENTRY_SIZE> {
+impl Slot<'_, ENTRY_SIZE> {
+    /// The word that says who owns the entry, in the card's byte order. The card writes it last.
     #[inline]
-    fn owner(self) -> &'a AtomicU8 {
-        // SAFETY: as in `write`.
-        unsafe { AtomicU8::from_ptr(self.at::<{ ENTRY_SIZE - 1 }, u8>()) }
+    pub fn last_word(self) -> u32 {
+        self.word::<{ ENTRY_SIZE - 4 }>().load(Ordering::Acquire)
     }
 
-    /// A copy of the entry, if the card has handed it over. The card writes the owner last.
+    /// A copy of the entry, if the card has handed it over.
     #[inline]
     pub fn entry(self) -> Option<[u8; ENTRY_SIZE]> {
-        let ours = self.owner().load(Ordering::Acquire) & CARD_OWNS == 0;
-        ours.then(|| self.read::<0, _>())
+        (self.last_word() & CARD_OWNS == 0).then(|| self.read::<0, _>())
     }
 
     #[inline]
     pub fn hand_back(self) {
-        self.owner().store(CARD_OWNS, Ordering::Release);
+        self.word::<{ ENTRY_SIZE - 4 }>().store(CARD_OWNS, Ordering::Release);
     }
 }

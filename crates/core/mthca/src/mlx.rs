@@ -3,7 +3,7 @@
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use ibbus::verbs::{Datagram, SendFlags};
-use ribs_infinihost::wqe::{DataSegment, MlxSegment, UNIT};
+use ribs_infinihost::wqe::{DataSegment, MlxSegment};
 use ribs_wire::{
     Gid,
     header::{Bth, Deth, Grh, Lrh, MANAGEMENT_VL, NextHeader, Opcode},
@@ -45,14 +45,9 @@ impl<P: Platform> Headers<P> {
         Ok(Self { ring: Ring::new(memory, HEADER_STRIDE, 0)?, key, qpn, qkey })
     }
 
-    /// Fills in the WQE at `position` and returns its size, unless `send` is no MAD or has too
+    /// Fills in the WQE at `position` unless `send` is no MAD or has too
     /// many segments.
-    pub fn write(
-        &self,
-        send: &Datagram<'_>,
-        wqe: Slot<'_, NEXT_HEAD>,
-        position: u32,
-    ) -> Option<usize> {
+    pub fn write(&self, send: &Datagram<'_>, wqe: Slot<'_, NEXT_HEAD>, position: u32) -> bool {
         let payload = send.segments.get();
         let length: u64 = payload.iter().map(|segment| u64::from(segment.length)).sum();
         let icrc = DataSegment::ZERO.with_inline(true).with_byte_count(ICRC_SIZE as u32);
@@ -60,7 +55,7 @@ impl<P: Platform> Headers<P> {
             || send.flags.contains(SendFlags::IMMEDIATE)
             || !wqe.set_segment(payload.len() + 1, icrc)
         {
-            return None;
+            return false;
         }
         let address = av::unpack(send.address);
         let headers = DataSegment::ZERO
@@ -79,7 +74,7 @@ impl<P: Platform> Headers<P> {
             .with_dlid(address.vector.dlid());
         let [_, own]: [[u8; 8]; 2] = zerocopy::transmute!(mlx);
         wqe.write::<8, _>(own);
-        Some(NEXT_HEAD / UNIT + payload.len() + EXTRA_SEGMENTS as usize)
+        true
     }
 
     /// Returns the size of the headers.

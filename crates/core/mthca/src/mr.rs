@@ -72,8 +72,7 @@ impl<P: Platform> Transaction<'_, P> {
     fn create_mpt(&mut self, mpt: Mpt) -> Result<u32> {
         let index = self.numbers(Pool::Mpt, 1)?;
         self.map_entries(Table::Mpt, index..index + 1)?;
-        self.resources.key_tag = self.resources.key_tag.wrapping_add(1);
-        let mut key = u32::from(self.resources.key_tag) << 24 | index;
+        let mut key = self.next_tag(Pool::Mpt) << 24 | index;
         if self.resources.limits.optimizes_keys {
             key |= (index >> 3 & 1) << 23;
         }

@@ -1,5 +1,7 @@
 //! Polling and arming a completion queue.
 
+use core::mem;
+
 use ibbus::verbs::{Arm, Completion, CompletionFlags, CompletionStatus, Operation};
 use ribs_infinihost::{
     cq::{Cqe, Syndrome},
@@ -12,9 +14,12 @@ use crate::{
     Platform, Result,
     cq::{Notifier, Sources},
     memory::EntryRing,
+    requests::{Completing, NO_QP, Requests},
     uar::{Doorbells, Record},
-    wq::{NO_QP, Requests},
 };
+
+/// A bit that the opcodes of errors have, and those of successes do not.
+const ERROR_BIT: u8 = 0x80;
 
 pub struct Poller<P: Platform> {
     ring: EntryRing<P>,
@@ -58,47 +63,78 @@ impl<P: Platform> Poller<P> {
 
     #[inline]
     pub fn poll(&mut self, completions: &mut [Completion]) -> usize {
-        if self.ring.slot(self.consumed).entry().is_none() { 0 } else { self.take(completions) }
+        match self.ring.slot(self.consumed).entry().map(Cqe) {
+            None => 0,
+            Some(entry) if entry.send() => self.take::<true>(completions),
+            Some(_) => self.take::<false>(completions),
+        }
     }
 
-    /// Takes successful completions of the cached queues, and leaves the rest to `take_any`.
+    /// For entries that are expected to be all sends, or all receives.
     #[inline(never)]
-    fn take(&mut self, completions: &mut [Completion]) -> usize {
+    fn take<const SEND: bool>(&mut self, completions: &mut [Completion]) -> usize {
+        let taken = self.take_run::<SEND>(completions);
+        if taken < completions.len() && self.ring.slot(self.consumed).entry().is_some() {
+            return self.take_any(completions, taken);
+        }
+        self.set_ci.set_counter(self.consumed);
+        taken
+    }
+
+    /// Takes entries while they are successes of the cached send queue, or receive queue.
+    #[inline(always)]
+    fn take_run<const SEND: bool>(&mut self, completions: &mut [Completion]) -> usize {
+        let mut requests = if SEND { &self.sends } else { &self.receives }.completing();
+        let last_word = |entry: Cqe| {
+            let [.., word]: [u32; 8] = zerocopy::transmute!(entry);
+            word
+        };
+        let deciding = Cqe::ZERO.with_hardware_owned(true).with_send(true).with_opcode(ERROR_BIT);
+        let (deciding, expected) = (last_word(deciding), last_word(Cqe::ZERO.with_send(SEND)));
         let start = self.consumed;
         let mut position = start;
-        for completion in completions.iter_mut() {
+        for completion in completions {
             let slot = self.ring.slot(position);
-            let Some(entry) = slot.entry().map(Cqe) else { break };
-            let requests = if entry.send() { &self.sends } else { &self.receives };
-            if entry.is_error() || !convert(&entry, entry.send(), requests, completion) {
-                self.consumed = position;
-                return self.take_any(completions, position.wrapping_sub(start) as usize);
+            if slot.last_word() & deciding != expected {
+                break;
+            }
+            if !convert(|| slot.read::<0, _>(), SEND, &mut requests, completion) {
+                break;
             }
             slot.hand_back();
             position = position.wrapping_add(1);
         }
         self.consumed = position;
-        self.set_ci.set_counter(position);
         position.wrapping_sub(start) as usize
     }
 
     /// Goes on from `taken` completions, whatever the entries hold.
-    #[cold]
     #[inline(never)]
     fn take_any(&mut self, completions: &mut [Completion], mut taken: usize) -> usize {
         for _ in 0..self.ring.slots() {
+            let before = taken;
+            taken += self.take_run::<true>(completions.get_mut(taken..).unwrap_or_default());
+            taken += self.take_run::<false>(completions.get_mut(taken..).unwrap_or_default());
             let Some(completion) = completions.get_mut(taken) else { break };
             let Some(entry) = self.ring.slot(self.consumed).entry().map(Cqe) else { break };
-            if self.convert_any(entry, completion) {
-                taken += 1;
-            } else if entry.qpn() != NO_QP && !core::mem::replace(&mut self.complained, true) {
-                log::error!("CQ {:#x} drops completions of requests never posted", self.number);
+            if taken == before {
+                taken += usize::from(self.take_one(entry, completion));
             }
-            self.ring.slot(self.consumed).hand_back();
-            self.consumed = self.consumed.wrapping_add(1);
         }
         self.set_ci.set_counter(self.consumed);
         taken
+    }
+
+    /// Consumes an entry that failed, is another QP's or is nonsense. Returns false for the last.
+    #[cold]
+    fn take_one(&mut self, entry: Cqe, completion: &mut Completion) -> bool {
+        self.ring.slot(self.consumed).hand_back();
+        self.consumed = self.consumed.wrapping_add(1);
+        let converted = self.convert_any(entry, completion);
+        if !converted && entry.qpn() != NO_QP && !mem::replace(&mut self.complained, true) {
+            log::error!("CQ {:#x} drops completions of requests never posted", self.number);
+        }
+        converted
     }
 
     fn convert_any(&mut self, mut entry: Cqe, completion: &mut Completion) -> bool {
@@ -112,7 +148,7 @@ impl<P: Platform> Poller<P> {
             // An erratum of old firmware; see `Cqe::wqe_address`.
             entry.set_wqe_address(requests.last_address());
         }
-        let converted = convert(&entry, send, requests, completion);
+        let converted = convert(|| entry, send, &mut requests.completing(), completion);
         if entry.is_error() {
             completion.status = match entry.syndrome() {
                 Syndrome::LOCAL_LENGTH => CompletionStatus::LOCAL_LENGTH,
@@ -150,30 +186,33 @@ impl<P: Platform> Poller<P> {
     }
 }
 
-/// Fills in `completion` as a success, unless `entry` names no outstanding one of `requests`.
+/// Fills in `completion` as a success, unless the entry names no outstanding one of `requests`.
+/// The entry is read field by field as it is needed, which spares registers.
 #[inline(always)]
-fn convert(entry: &Cqe, send: bool, requests: &Requests, completion: &mut Completion) -> bool {
-    let Some(id) = requests.complete(entry.qpn(), entry.wqe_address()) else { return false };
+fn convert(
+    entry: impl Fn() -> Cqe,
+    send: bool,
+    requests: &mut Completing<'_>,
+    completion: &mut Completion,
+) -> bool {
+    let Some(id) = requests.complete(entry().qpn(), entry().wqe_address()) else { return false };
     completion.id = id;
-    completion.qpn = requests.wire_qpn;
+    completion.qpn = requests.wire_qpn();
     completion.status = CompletionStatus::SUCCESS;
-    if send {
-        completion.operation = Operation::SEND;
-        return true;
+    completion.operation = if send { Operation::SEND } else { Operation::RECEIVE };
+    if !send {
+        let operation = header::Opcode(entry().opcode()).operation();
+        let mut flags = CompletionFlags::empty();
+        flags.set(CompletionFlags::GRH, entry().has_grh());
+        flags.set(CompletionFlags::IMMEDIATE, operation == header::Operation::SEND_ONLY_IMMEDIATE);
+        completion.flags = flags;
+        completion.sl = entry().sl();
+        completion.path_bits = entry().path_bits();
+        completion.slid = entry().rlid();
+        completion.length = entry().byte_count();
+        completion.immediate = entry().immediate();
+        completion.pkey_index = entry().pkey_index();
+        completion.source_qpn = entry().remote_qpn();
     }
-    let operation = header::Opcode(entry.opcode()).operation();
-    completion.operation = Operation::RECEIVE;
-    completion.flags = CompletionFlags::empty();
-    completion.flags.set(CompletionFlags::GRH, entry.has_grh());
-    completion
-        .flags
-        .set(CompletionFlags::IMMEDIATE, operation == header::Operation::SEND_ONLY_IMMEDIATE);
-    completion.sl = entry.sl();
-    completion.length = entry.byte_count();
-    completion.immediate = entry.immediate();
-    completion.source_qpn = entry.remote_qpn();
-    completion.slid = entry.rlid();
-    completion.pkey_index = entry.pkey_index();
-    completion.path_bits = entry.path_bits();
     true
 }

@@ -24,10 +24,11 @@ use crate::{
     cq::{Cq, Sources},
     mlx::{EXTRA_SEGMENTS, HEADER_STRIDE, Headers},
     mr::Pd,
-    profile::{Limits, MAX_PORTS, Pool, Table},
+    profile::{LOG_QPS, Limits, MAX_PORTS, Pool, Table},
+    requests::Requests,
     require, shared,
     transaction::{Claim, Transaction},
-    wq::{DATAGRAM_HEAD, NEXT_HEAD, ReceiveQueue, Requests, SendQueue, Shape, WorkQueue},
+    wq::{DATAGRAM_HEAD, NEXT_HEAD, ReceiveQueue, SendQueue, Shape, WorkQueue},
 };
 
 /// A QP's attributes. They change only under the card's mutex.
@@ -63,7 +64,7 @@ pub fn create<P: Platform>(
     let [sq, rq] = shapes(&card.limits, request)?;
     let special = request.kind != QpKind::UD;
     Card::create(card, passive, |transaction| {
-        let number = transaction.qp_number(request)?;
+        let (index, number) = transaction.qp_number(request)?;
         let wire_qpn = card.limits.wire_qpn(number);
         let header_bytes = if special { sq.slots * HEADER_STRIDE } else { 0 } as usize;
         let length = sq.end() as usize + header_bytes;
@@ -79,7 +80,7 @@ pub fn create<P: Platform>(
             .with_wqe_lkey(key)
             .with_send_cqn(send_cq.number)
             .with_sq_record(sq_record.index)
-            .with_rdb_address(transaction.resources.icm.address(Table::Rdb, number) as u32)
+            .with_rdb_address(transaction.resources.icm.address(Table::Rdb, index) as u32)
             .with_receive_cqn(receive_cq.number)
             .with_rq_record(rq_record.index);
 
@@ -158,23 +159,26 @@ impl<P: Platform> Transaction<'_, P> {
         Ok(())
     }
 
-    fn qp_number(&mut self, request: &QpRequest) -> Result<u32> {
-        let number = if request.kind == QpKind::UD {
+    /// The QP's place in the tables, and its number. Successive users of a place get different
+    /// numbers, so that what is late for one does not reach the next.
+    fn qp_number(&mut self, request: &QpRequest) -> Result<(u32, u32)> {
+        let index = if request.kind == QpKind::UD {
             self.numbers(Pool::Qp, 1)?
         } else {
             let qpn = if request.kind == QpKind::SMI { qp::SMI } else { qp::GSI };
-            let index = qpn * MAX_PORTS as u32 + u32::from(request.port) - 1;
-            if self.resources.special_qps & 1 << index != 0 {
+            let special = qpn * MAX_PORTS as u32 + u32::from(request.port) - 1;
+            if self.resources.special_qps & 1 << special != 0 {
                 return Err(Status::BUSY.into());
             }
-            self.resources.special_qps |= 1 << index;
-            self.claim(Claim::SpecialQp(index))?;
-            self.resources.limits.first_special_qp + index
+            self.resources.special_qps |= 1 << special;
+            self.claim(Claim::SpecialQp(special))?;
+            self.resources.limits.first_special_qp + special
         };
         for table in [Table::Qp, Table::ExtendedQp, Table::Rdb] {
-            self.map_entries(table, number..number + 1)?;
+            self.map_entries(table, index..index + 1)?;
         }
-        Ok(number)
+        let tag = if request.kind == QpKind::UD { self.next_tag(Pool::Qp) } else { 0 };
+        Ok((index, tag << LOG_QPS | index))
     }
 }
 

@@ -29,8 +29,7 @@ pub struct Resources<P: Platform> {
     pub groups: Groups,
     /// A bit for each special QP that exists.
     pub special_qps: u8,
-    /// Tells successive uses of an MPT entry apart.
-    pub key_tag: u8,
+    tags: [u8; Pool::COUNT],
     /// What lasts until the card stops.
     pub own: Claims<P>,
 }
@@ -66,7 +65,7 @@ impl<P: Platform> Resources<P> {
             icm: Icm::default(),
             groups: Groups::default(),
             special_qps: 0,
-            key_tag: 0,
+            tags: [0; Pool::COUNT],
             own: Vec::new(),
         }
     }
@@ -136,6 +135,13 @@ impl<P: Platform> Transaction<'_, P> {
         let run = pool.of(&mut self.resources.pools).take(count)?;
         self.claim(Claim::Numbers(pool, run.clone()))?;
         Ok(run.start)
+    }
+
+    /// Eight bits that tell successive uses of a number apart.
+    pub fn next_tag(&mut self, pool: Pool) -> u32 {
+        let tag = pool.of(&mut self.resources.tags);
+        *tag = tag.wrapping_add(1);
+        (*tag).into()
     }
 
     /// Zeroed memory that nothing claims yet.

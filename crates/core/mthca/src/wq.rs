@@ -1,7 +1,4 @@
-//! Work queues: posting sends and receives, and remembering them until they complete.
-
-use alloc::vec::Vec;
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+//! Work queues: posting sends and receives.
 
 use ibbus::{
     Status,
@@ -16,8 +13,8 @@ use triomphe::Arc;
 use crate::{
     Platform, Result, av,
     memory::{Memory, Ring, Slot},
-    mlx::Headers,
-    shared,
+    mlx::{EXTRA_SEGMENTS, Headers},
+    requests::Requests,
     uar::{Doorbells, Record},
 };
 
@@ -27,8 +24,6 @@ pub const NEXT_HEAD: usize = NextSegment::SIZE;
 pub const DATAGRAM_HEAD: usize = NextSegment::SIZE + UdSegment::SIZE;
 /// The size of a WQE has six bits.
 const MAX_UNITS: usize = 63;
-/// A QP number that no QP has.
-pub const NO_QP: u32 = 0xff_ffff;
 
 /// How many data segments can follow `head`, given the firmware's limits.
 pub fn max_segments(max_segments: u8, max_wqe_size: u16, head: usize) -> u32 {
@@ -67,89 +62,6 @@ impl Shape {
     }
 }
 
-#[derive(Default)]
-struct Request {
-    id: AtomicU64,
-    /// How many requests have completed once this one has.
-    count: AtomicU32,
-}
-
-/// What a work queue's poster shares with its CQ's poller, out of the card's reach.
-pub struct Requests {
-    /// As the card reports it; no QP's once the QP is destroyed.
-    qpn: AtomicU32,
-    pub wire_qpn: u32,
-    pub send: bool,
-    /// Whether the QP's state allows posting.
-    open: AtomicBool,
-    completed: AtomicU32,
-    base: u32,
-    log_stride: u32,
-    slots: Vec<Request>,
-}
-
-impl Requests {
-    pub fn new(qpn: u32, wire_qpn: u32, send: bool, shape: &Shape) -> Result<Arc<Self>> {
-        let mut slots = Vec::new();
-        slots.try_reserve_exact(shape.slots as usize)?;
-        slots.resize_with(shape.slots as usize, Request::default);
-        shared(Self {
-            qpn: AtomicU32::new(qpn),
-            wire_qpn,
-            send,
-            open: AtomicBool::new(false),
-            completed: AtomicU32::new(0),
-            base: shape.base,
-            log_stride: shape.stride.trailing_zeros(),
-            slots,
-        })
-    }
-
-    /// Requests that no completion matches.
-    pub fn closed() -> Result<Arc<Self>> {
-        Self::new(u32::MAX, NO_QP, false, &Shape { base: 0, slots: 0, stride: 1, segments: 0 })
-    }
-
-    pub fn allow_posting(&self, allowed: bool) {
-        self.open.store(allowed, Ordering::Release);
-    }
-
-    pub fn close(&self) {
-        self.qpn.store(u32::MAX, Ordering::Release);
-    }
-
-    #[inline]
-    pub fn qpn(&self) -> u32 {
-        self.qpn.load(Ordering::Acquire)
-    }
-
-    #[inline]
-    pub fn completed(&self) -> u32 {
-        self.completed.load(Ordering::Acquire)
-    }
-
-    pub fn last_address(&self) -> u32 {
-        self.base + ((self.slots.len().saturating_sub(1) as u32) << self.log_stride)
-    }
-
-    /// Frees the request at a WQE address that the card gave, and the unsignaled ones before it.
-    /// Returns its identifier, unless no such request is outstanding.
-    #[inline(always)]
-    pub fn complete(&self, qpn: u32, address: u32) -> Option<u64> {
-        if qpn != self.qpn() {
-            return None;
-        }
-        let request =
-            self.slots.get((address.wrapping_sub(self.base) >> self.log_stride) as usize)?;
-        let count = request.count.load(Ordering::Acquire);
-        (count.wrapping_sub(self.completed()).cast_signed() > 0).then(|| {
-            let id = request.id.load(Ordering::Relaxed);
-            self.completed.store(count, Ordering::Release);
-            id
-        })
-    }
-}
-
 /// What send and receive queues have in common.
 pub struct WorkQueue<P: Platform> {
     pub requests: Arc<Requests>,
@@ -164,75 +76,75 @@ impl<P: Platform> WorkQueue<P> {
         Self { requests, posted: 0, record, doorbells }
     }
 
-    /// Has `write` put each of `batch` into the WQE at its position until one is refused, and
-    /// returns how far it got. The card is not told.
+    /// Has `write` put each of `batch` into the WQE at its position, until one is refused, and
+    /// updates the doorbell record. `write` returns the request's identifier.
     #[inline(always)]
-    fn fill<T>(&mut self, batch: &[T], mut write: impl FnMut(&T, u32) -> Option<u64>) -> Posted {
-        let requests = &*self.requests;
+    fn post<T>(&mut self, batch: &[T], mut write: impl FnMut(&T, u32) -> Option<u64>) -> Posted {
         if !self.doorbells.are_connected() {
             return Posted { count: 0, status: Status::LOST };
-        } else if !requests.open.load(Ordering::Acquire) {
-            return Posted { count: 0, status: Status::INVALID_STATE };
         }
-        let slots = requests.slots.as_slice();
-        let full = requests.completed().wrapping_add(slots.len() as u32);
-        let mut position = self.posted;
-        let mut status = Status::SUCCESS;
+        let (requests, start) = (&*self.requests, self.posted);
+        let remember = requests.recorder();
+        let Some(full) = requests.limit() else {
+            return Posted { count: 0, status: Status::INVALID_STATE };
+        };
+        let (mut position, mut status) = (start, Status::SUCCESS);
         for item in batch {
-            let request = slots.get(position as usize & slots.len().wrapping_sub(1));
-            let Some(request) = request.filter(|_| position != full) else {
+            if position == full {
                 status = Status::QUEUE_FULL;
                 break;
-            };
+            }
             let Some(id) = write(item, position) else {
                 status = Status::INVALID_PARAMETER;
                 break;
             };
+            remember(position, id);
             position = position.wrapping_add(1);
-            request.id.store(id, Ordering::Relaxed);
-            request.count.store(position, Ordering::Release);
         }
-        let count = position.wrapping_sub(self.posted);
+        self.record.set_counter(position & 0xffff);
         self.posted = position;
-        Posted { count, status }
+        Posted { count: position.wrapping_sub(start), status }
     }
 
-    #[inline(always)]
-    fn update_record(&self) {
-        self.record.set_counter(self.posted & 0xffff);
-    }
-
-    /// Posts up to [`MAX_BATCH`] sends. `write` fills in a WQE, and returns its opcode and size.
+    /// Posts up to [`MAX_BATCH`] sends. `write` fills in a WQE with `extra_units` besides the data
+    /// segments of the payload.
     #[inline(always)]
     fn send<const HEAD: usize>(
         &mut self,
         ring: &Ring<P, HEAD>,
         sends: &[Datagram<'_>],
-        mut write: impl FnMut(&Datagram<'_>, Slot<'_, HEAD>, u32) -> Option<(SendOpcode, usize)>,
+        extra_units: usize,
+        write: impl Fn(&Datagram<'_>, Slot<'_, HEAD>, u32) -> bool,
     ) -> Posted {
+        let units = |send: &Datagram<'_>| extra_units + send.segments.get().len();
         let (start, base) = (self.posted, self.requests.base);
-        let before = ring.slot(start.wrapping_sub(1));
-        let mut previous = before;
-        let posted = self.fill(sends, |send, position| {
+        let mut previous = ring.slot(start.wrapping_sub(1));
+        let posted = self.post(sends, |send, position| {
             let slot = ring.slot(position);
-            let (opcode, units) = write(send, slot, position)?;
-            previous.publish::<0>(link(base + ring.offset(position), opcode, units, true));
-            previous = slot;
-            Some(send.id)
+            write(send, slot, position).then(|| {
+                let address = base + ring.offset(position);
+                previous.publish::<0>(link(address, opcode(send), units(send), true));
+                previous = slot;
+                send.id
+            })
         });
-        if posted.count > 0 {
-            let first = NextSegment(zerocopy::transmute!([before.read::<0, [u8; 8]>(), [0; 8]]));
+        if let Some(first) = sends.first().filter(|_| posted.count > 0) {
             let announcement = SendDoorbell::ZERO
                 .with_count(posted.count as u8)
                 .with_counter(start as u16)
-                .with_opcode(first.next_opcode())
+                .with_opcode(opcode(first))
                 .with_qpn(self.requests.qpn())
-                .with_size(first.next_size());
-            self.update_record();
+                .with_size(units(first) as u8);
             self.doorbells.ring(doorbell::SEND, announcement.0);
         }
         posted
     }
+}
+
+#[inline(always)]
+fn opcode(send: &Datagram<'_>) -> SendOpcode {
+    let immediate = send.flags.contains(SendFlags::IMMEDIATE);
+    if immediate { SendOpcode::SEND_IMMEDIATE } else { SendOpcode::SEND }
 }
 
 /// The two words by which a WQE describes the next. The card may be reading them as they change.
@@ -289,11 +201,22 @@ impl<P: Platform> SendQueue<P> {
         Ok(Self { queue, ring })
     }
 
-    #[inline]
+    /// A lone send gets a copy of the code that has no loop to set up.
+    #[inline(always)]
     pub fn post(&mut self, sends: &[Datagram<'_>]) -> Posted {
+        if let [_] = sends { self.post_usual(sends) } else { self.post_batch(sends) }
+    }
+
+    #[inline(never)]
+    fn post_batch(&mut self, sends: &[Datagram<'_>]) -> Posted {
+        self.post_usual(sends)
+    }
+
+    #[inline(always)]
+    fn post_usual(&mut self, sends: &[Datagram<'_>]) -> Posted {
         match &self.ring {
             SendRing::Datagram(ring) if sends.len() <= MAX_BATCH => {
-                self.queue.send(ring, sends, |send, slot, _| write_datagram(send, slot))
+                self.queue.send(ring, sends, DATAGRAM_HEAD / UNIT, write_datagram)
             }
             _ => self.post_any(sends),
         }
@@ -305,12 +228,14 @@ impl<P: Platform> SendQueue<P> {
         let mut all = Posted { count: 0, status: Status::SUCCESS };
         for batch in sends.chunks(MAX_BATCH) {
             let posted = match &self.ring {
-                SendRing::Special(ring, headers) => {
-                    self.queue.send(ring, batch, |send, slot, at| {
-                        Some((SendOpcode::SEND, headers.write(send, slot, at)?))
-                    })
+                SendRing::Datagram(ring) => {
+                    self.queue.send(ring, batch, DATAGRAM_HEAD / UNIT, write_datagram)
                 }
-                SendRing::Datagram(_) => self.post(batch),
+                SendRing::Special(ring, headers) => {
+                    let extra = NEXT_HEAD / UNIT + EXTRA_SEGMENTS as usize;
+                    self.queue
+                        .send(ring, batch, extra, |send, slot, at| headers.write(send, slot, at))
+                }
             };
             all = Posted { count: all.count + posted.count, ..posted };
             if posted.status != Status::SUCCESS {
@@ -322,30 +247,25 @@ impl<P: Platform> SendQueue<P> {
 }
 
 #[inline(always)]
-fn write_datagram(
-    send: &Datagram<'_>,
-    slot: Slot<'_, DATAGRAM_HEAD>,
-) -> Option<(SendOpcode, usize)> {
-    let segments = send.segments.get();
-    if !slot.fill(segments.iter().map(data_segment)) {
-        return None;
+fn write_datagram(send: &Datagram<'_>, slot: Slot<'_, DATAGRAM_HEAD>, _position: u32) -> bool {
+    if !slot.fill(send.segments.get(), data_segment) {
+        return false;
     }
     let next = NextSegment::ZERO
         .with_signaled(send.flags.contains(SendFlags::SIGNALED))
         .with_solicited(send.flags.contains(SendFlags::SOLICITED))
         .with_always_one(true)
         .with_immediate(send.immediate);
-    // The first half belongs to the link that the next send will write.
-    let [_, own]: [[u8; 8]; 2] = zerocopy::transmute!(next);
-    slot.write::<8, _>(own);
+    // The first two words belong to the link that the next send will write.
+    let [_, _, flags, immediate]: [u32; 4] = zerocopy::transmute!(next);
+    slot.write::<8, _>(flags);
+    slot.write::<12, _>(immediate);
     let datagram = UdSegment::ZERO
         .with_av(av::unpack(send.address).vector)
         .with_remote_qpn(send.qpn)
         .with_qkey(send.qkey);
     slot.write::<NEXT_HEAD, _>(datagram);
-    let immediate = send.flags.contains(SendFlags::IMMEDIATE);
-    let opcode = if immediate { SendOpcode::SEND_IMMEDIATE } else { SendOpcode::SEND };
-    Some((opcode, DATAGRAM_HEAD / UNIT + segments.len()))
+    true
 }
 
 pub struct ReceiveQueue<P: Platform> {
@@ -366,21 +286,31 @@ impl<P: Platform> ReceiveQueue<P> {
         let whole = Shape { segments: segments as u32, ..*shape }.ring(region)?;
         chain(&whole, shape, NEXT_HEAD / UNIT + segments);
         for position in 0..whole.slots() {
-            whole.slot(position).fill(core::iter::repeat_n(end_of_list(), segments));
+            for index in 0..segments {
+                whole.slot(position).set_segment(index, end_of_list());
+            }
         }
         Ok(Self { queue, ring: shape.ring(region)? })
     }
 
     /// The card reads the record when a packet comes, so there is no doorbell.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, receives: &[Receive<'_>]) -> Posted {
-        let posted = self.queue.fill(receives, |receive, position| {
+        if let [_] = receives { self.post_any(receives) } else { self.post_batch(receives) }
+    }
+
+    #[inline(never)]
+    fn post_batch(&mut self, receives: &[Receive<'_>]) -> Posted {
+        self.post_any(receives)
+    }
+
+    #[inline(always)]
+    fn post_any(&mut self, receives: &[Receive<'_>]) -> Posted {
+        self.queue.post(receives, |receive, position| {
             let (slot, segments) = (self.ring.slot(position), receive.segments.get());
             slot.set_segment(segments.len(), end_of_list());
-            slot.fill(segments.iter().map(data_segment)).then_some(receive.id)
-        });
-        self.queue.update_record();
-        posted
+            slot.fill(segments, data_segment).then_some(receive.id)
+        })
     }
 }
 

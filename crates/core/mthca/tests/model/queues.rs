@@ -134,8 +134,8 @@ fn a_destroyed_qps_completions_reach_neither_the_client_nor_its_successor() {
         assert_eq!(other.send(10..11).count, 1);
         drop(first);
 
-        let mut second = Endpoint::new(hca, &cq, 4);
-        assert_eq!(second.qp.info().number, number);
+        let mut successors = (0..256).map(|_| Endpoint::new(hca, &cq, 4));
+        let mut second = successors.find(|it| it.qp.info().number == number).unwrap();
         assert_eq!((second.receive(20..22).count, second.send(22..25).count), (2, 3));
         assert_eq!(ids(&mut cq), [10, 24]);
     });

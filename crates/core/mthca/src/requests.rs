@@ -1,0 +1,144 @@
+//! The requests that a work queue has outstanding.
+
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+
+use triomphe::Arc;
+
+use crate::{Result, shared, wq::Shape};
+
+/// A QP number that no QP has.
+pub const NO_QP: u32 = 0xff_ffff;
+
+#[derive(Default)]
+struct Request {
+    id: AtomicU64,
+    /// How many requests have completed once this one has.
+    count: AtomicU32,
+}
+
+/// What a work queue's poster shares with its CQ's poller, out of the card's reach.
+pub struct Requests {
+    /// As the card reports it; no QP's once the QP is destroyed.
+    qpn: AtomicU32,
+    wire_qpn: u32,
+    pub send: bool,
+    /// Whether the QP's state allows posting.
+    open: AtomicBool,
+    completed: AtomicU32,
+    pub base: u32,
+    log_stride: u32,
+    slots: Vec<Request>,
+}
+
+impl Requests {
+    pub fn new(qpn: u32, wire_qpn: u32, send: bool, shape: &Shape) -> Result<Arc<Self>> {
+        let mut slots = Vec::new();
+        slots.try_reserve_exact(shape.slots as usize)?;
+        slots.resize_with(shape.slots as usize, Request::default);
+        shared(Self {
+            qpn: AtomicU32::new(qpn),
+            wire_qpn,
+            send,
+            open: AtomicBool::new(false),
+            completed: AtomicU32::new(0),
+            base: shape.base,
+            log_stride: shape.stride.trailing_zeros(),
+            slots,
+        })
+    }
+
+    /// Requests that no completion matches.
+    pub fn closed() -> Result<Arc<Self>> {
+        Self::new(u32::MAX, NO_QP, false, &Shape { base: 0, slots: 0, stride: 1, segments: 0 })
+    }
+
+    pub fn allow_posting(&self, allowed: bool) {
+        self.open.store(allowed, Ordering::Release);
+    }
+
+    pub fn close(&self) {
+        self.qpn.store(u32::MAX, Ordering::Release);
+    }
+
+    #[inline]
+    pub fn qpn(&self) -> u32 {
+        self.qpn.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub fn completed(&self) -> u32 {
+        self.completed.load(Ordering::Acquire)
+    }
+
+    pub fn last_address(&self) -> u32 {
+        self.base + ((self.slots.len().saturating_sub(1) as u32) << self.log_stride)
+    }
+
+    /// The position at which the queue is full, if the QP's state allows posting.
+    #[inline(always)]
+    pub fn limit(&self) -> Option<u32> {
+        let full = self.completed().wrapping_add(self.slots.len() as u32);
+        self.open.load(Ordering::Acquire).then_some(full)
+    }
+
+    /// Returns a function that remembers the request at a position, for which there is room.
+    #[inline(always)]
+    pub fn recorder(&self) -> impl Fn(u32, u64) {
+        let slots = self.slots.as_slice();
+        move |position, id| {
+            if let Some(request) = slots.get(position as usize & slots.len().wrapping_sub(1)) {
+                request.id.store(id, Ordering::Relaxed);
+                request.count.store(position.wrapping_add(1), Ordering::Release);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn completing(&self) -> Completing<'_> {
+        Completing {
+            requests: self,
+            slots: &self.slots,
+            qpn: self.qpn(),
+            completed: self.completed(),
+        }
+    }
+}
+
+/// The poller's view of [`Requests`]. Their places are given back to the poster when it is dropped.
+pub struct Completing<'a> {
+    requests: &'a Requests,
+    slots: &'a [Request],
+    qpn: u32,
+    completed: u32,
+}
+
+impl Completing<'_> {
+    #[inline(always)]
+    pub fn wire_qpn(&self) -> u32 {
+        self.requests.wire_qpn
+    }
+
+    /// Frees the request at a WQE address that the card gave, and the unsignaled ones before it.
+    /// Returns its identifier, unless no such request is outstanding.
+    #[inline(always)]
+    pub fn complete(&mut self, qpn: u32, address: u32) -> Option<u64> {
+        if qpn != self.qpn {
+            return None;
+        }
+        let index = address.wrapping_sub(self.requests.base) >> self.requests.log_stride;
+        let request = self.slots.get(index as usize)?;
+        let count = request.count.load(Ordering::Acquire);
+        (self.completed.wrapping_sub(count).cast_signed() < 0).then(|| {
+            self.completed = count;
+            request.id.load(Ordering::Relaxed)
+        })
+    }
+}
+
+impl Drop for Completing<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.requests.completed.store(self.completed, Ordering::Release);
+    }
+}
