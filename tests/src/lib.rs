@@ -1,5 +1,7 @@
 //! What the tests of the signed packages share. `cargo xtask test` builds the packages first.
 
+pub mod client;
+
 use std::{
     net::Ipv4Addr,
     path::{Path, PathBuf},
