@@ -1,6 +1,7 @@
 //! Builds, signs, tests and demonstrates ribs.
 
 mod abi;
+mod bench;
 mod host;
 mod kit;
 mod package;
@@ -38,6 +39,8 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         args: Vec<OsString>,
     },
+    /// Count the data path's instructions in mthca.sys and in libmthca, and print them as TSV
+    Bench,
     /// Install the system packages that building and testing need
     Setup {
         /// Only list what is missing, and the command that installs it
@@ -64,6 +67,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Test { filter } => test::run(filter.as_deref())?,
         Task::Package(options) => package::run(&options)?,
         Task::Sim { args } => return sim::run(&args),
+        Task::Bench => bench::run()?,
         Task::Abi { measurements } => abi::run(&measurements)?,
         Task::Setup { check: true } => setup::check()?,
         Task::Setup { check: false } => setup::install(setup::Purpose::ALL)?,

@@ -24,10 +24,11 @@ pub enum Purpose {
     Linux,
     /// OpenSM on the simulated fabric.
     OpenSm,
+    Bench,
 }
 
 impl Purpose {
-    pub const ALL: &[Self] = &[Self::Build, Self::Test, Self::Linux, Self::OpenSm];
+    pub const ALL: &[Self] = &[Self::Build, Self::Test, Self::Linux, Self::OpenSm, Self::Bench];
 }
 
 /// Something that a command needs, and the package that holds it under each package manager. An
@@ -64,7 +65,10 @@ const NEEDS: &[Need] = {
         Need { name: "opensm", purpose: OpenSm, probe: File("/usr/sbin/opensm"), apt: "opensm", dnf: "opensm", winget: "" },
         Need { name: "ibnetdiscover", purpose: Test, probe: File("/usr/sbin/ibnetdiscover"), apt: "infiniband-diags", dnf: "infiniband-diags", winget: "" },
         Need { name: "libumad2sim", purpose: OpenSm, probe: Found(umad2sim), apt: "libumad2sim0", dnf: "ibsim", winget: "" },
-        Need { name: "valgrind", purpose: Test, probe: Program, apt: "valgrind", dnf: "valgrind", winget: "" },
+        Need { name: "cppcheck", purpose: Test, probe: Program, apt: "cppcheck", dnf: "cppcheck", winget: "" },
+        Need { name: "valgrind", purpose: Bench, probe: Program, apt: "valgrind", dnf: "valgrind valgrind-devel", winget: "" },
+        Need { name: "gcc", purpose: Bench, probe: Program, apt: "gcc", dnf: "gcc", winget: "" },
+        Need { name: "libibverbs", purpose: Bench, probe: File("/usr/include/infiniband/verbs.h"), apt: "libibverbs-dev", dnf: "rdma-core-devel", winget: "" },
         Need { name: "qemu-system-x86_64", purpose: Linux, probe: Program, apt: "qemu-system-x86", dnf: "", winget: "" },
         Need { name: "lsmod", purpose: Linux, probe: Program, apt: "kmod", dnf: "", winget: "" },
         Need { name: "xz", purpose: Linux, probe: Program, apt: "xz-utils", dnf: "", winget: "" },

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use crate::{
+    bench,
     host::{self, Run, step},
     kit::Kit,
     package,
@@ -53,6 +54,9 @@ pub fn run(filter: Option<&str>) -> Result<()> {
         host::cargo("fmt").args(["--all", "--check"]).run()?;
         step("Linting", "for this host");
         host::cargo("clippy").args(select(&hosted)).args(DENY_WARNINGS).run()?;
+        if sim::RUNS_HERE {
+            bench::lint()?;
+        }
         let kit = Kit::prepare()?;
         // Apart, or the tools' dependencies would bring their `std` features into the drivers.
         for (what, packages) in [("the kernel crates", &kernel), ("the portable crates", &portable)]
