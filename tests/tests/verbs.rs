@@ -451,3 +451,23 @@ fn a_failed_card_is_reported_lost_and_its_objects_can_still_be_destroyed() -> Re
         Ok(())
     })
 }
+
+#[test]
+fn a_card_can_be_restarted_and_pulled_out() -> Result<()> {
+    let mut lab = Lab::usual()?;
+    for device in &lab.devices {
+        let restarted = lab.world[lab.machine].restart(device);
+        lab.world.finish(&restarted)??;
+    }
+    lab.run(|k| {
+        let [ex, lx] = Port::open_both(k)?;
+        let (mut sender, mut receiver) = (Endpoint::new(&ex, 8, 3)?, Endpoint::new(&lx, 8, 3)?);
+        let route = sender.route_to(&receiver)?;
+        exchange(k, &mut sender, &mut receiver, &route)
+    })?;
+    let start = lab.world.clock.now();
+    let pulled = lab.world[lab.machine].surprise_remove(&lab.devices[0]);
+    lab.world.finish(&pulled)??;
+    assert!(lab.world.clock.now() - start < Duration::from_secs(1), "no command timed out");
+    lab.world.unload()
+}

@@ -1,6 +1,6 @@
 //! Polling and arming a completion queue.
 
-use core::mem;
+use core::{array, mem};
 
 use ibbus::verbs::{Arm, Completion, CompletionFlags, CompletionStatus, Operation};
 use ribs_infinihost::{
@@ -20,6 +20,8 @@ use crate::{
 
 /// A bit that the opcodes of errors have, and those of successes do not.
 const ERROR_BIT: u8 = 0x80;
+/// An arm request's sequence number has two bits.
+const SEQUENCES: usize = 4;
 
 pub struct Poller<P: Platform> {
     ring: EntryRing<P>,
@@ -30,7 +32,8 @@ pub struct Poller<P: Platform> {
     receives: Arc<Requests>,
     set_ci: Record<P>,
     arm: Record<P>,
-    number: u32,
+    /// By sequence number, for the next completion and for the next solicited one.
+    arm_requests: [[(doorbell::Record, CqDoorbell); 2]; SEQUENCES],
     doorbells: Doorbells<P>,
     pub notifier: Arc<Notifier>,
     sources: Arc<Sources<P>>,
@@ -53,7 +56,10 @@ impl<P: Platform> Poller<P> {
             receives: nobody,
             set_ci,
             arm,
-            number: sources.number,
+            arm_requests: array::from_fn(|sequence| {
+                let kinds = [doorbell::Arm::NEXT, doorbell::Arm::SOLICITED];
+                kinds.map(|arm| arm_request(sources.number, sequence as u8, arm))
+            }),
             doorbells,
             notifier,
             sources,
@@ -132,7 +138,7 @@ impl<P: Platform> Poller<P> {
         self.consumed = self.consumed.wrapping_add(1);
         let converted = self.convert_any(entry, completion);
         if !converted && entry.qpn() != NO_QP && !mem::replace(&mut self.complained, true) {
-            log::error!("CQ {:#x} drops completions of requests never posted", self.number);
+            log::error!("CQ {:#x} drops completions of requests never posted", self.sources.number);
         }
         converted
     }
@@ -166,24 +172,20 @@ impl<P: Platform> Poller<P> {
         if !self.doorbells.are_connected() {
             return;
         }
-        let arm =
-            if arm == Arm::SOLICITED { doorbell::Arm::SOLICITED } else { doorbell::Arm::NEXT };
-        let sequence = self.notifier.sequence() as u8;
-        self.arm.set(
-            doorbell::Record::ZERO
-                .with_counter(self.consumed)
-                .with_number(self.number)
-                .with_record_type(RecordType::CQ_ARM)
-                .with_sequence(sequence)
-                .with_arm(arm),
-        );
-        let request = CqDoorbell::ZERO
-            .with_sequence(sequence)
-            .with_arm(arm)
-            .with_cqn(self.number)
-            .with_consumer_index(self.consumed);
-        self.doorbells.ring(doorbell::CQ, request.0);
+        let by_sequence = self.arm_requests.get(self.notifier.sequence() as usize % SEQUENCES);
+        if let Some([next, solicited]) = by_sequence {
+            let (record, doorbell) = if arm == Arm::SOLICITED { solicited } else { next };
+            let doorbell = doorbell.with_consumer_index(self.consumed);
+            self.arm.set(record.with_counter(self.consumed));
+            self.doorbells.ring(doorbell::CQ, doorbell.0);
+        }
     }
+}
+
+fn arm_request(cqn: u32, sequence: u8, arm: doorbell::Arm) -> (doorbell::Record, CqDoorbell) {
+    let record = doorbell::Record::ZERO.with_number(cqn).with_record_type(RecordType::CQ_ARM);
+    let doorbell = CqDoorbell::ZERO.with_cqn(cqn);
+    (record.with_sequence(sequence).with_arm(arm), doorbell.with_sequence(sequence).with_arm(arm))
 }
 
 /// Fills in `completion` as a success, unless the entry names no outstanding one of `requests`.

@@ -119,15 +119,24 @@ impl<P: Platform> WorkQueue<P> {
         let units = |send: &Datagram<'_>| extra_units + send.segments.get().len();
         let (start, base) = (self.posted, self.requests.base);
         let mut previous = ring.slot(start.wrapping_sub(1));
-        let posted = self.post(sends, |send, position| {
-            let slot = ring.slot(position);
-            write(send, slot, position).then(|| {
-                let address = base + ring.offset(position);
-                previous.publish::<0>(link(address, opcode(send), units(send), true));
+        let posted = self.post(
+            sends,
+            #[inline(always)]
+            |send, position| {
+                let slot = ring.slot(position);
+                if !write(send, slot, position) {
+                    return None;
+                }
+                previous.publish::<0>(link(
+                    base + ring.offset(position),
+                    opcode(send),
+                    units(send),
+                    true,
+                ));
                 previous = slot;
-                send.id
-            })
-        });
+                Some(send.id)
+            },
+        );
         if let Some(first) = sends.first().filter(|_| posted.count > 0) {
             let announcement = SendDoorbell::ZERO
                 .with_count(posted.count as u8)
@@ -201,10 +210,13 @@ impl<P: Platform> SendQueue<P> {
         Ok(Self { queue, ring })
     }
 
-    /// A lone send gets a copy of the code that has no loop to set up.
+    /// A lone send of one segment gets a copy of the code that has no loops to set up.
     #[inline(always)]
     pub fn post(&mut self, sends: &[Datagram<'_>]) -> Posted {
-        if let [_] = sends { self.post_usual(sends) } else { self.post_batch(sends) }
+        match sends {
+            &[one] if one.segments.get().len() == 1 => self.post_usual(&[one]),
+            _ => self.post_batch(sends),
+        }
     }
 
     #[inline(never)]
@@ -215,9 +227,13 @@ impl<P: Platform> SendQueue<P> {
     #[inline(always)]
     fn post_usual(&mut self, sends: &[Datagram<'_>]) -> Posted {
         match &self.ring {
-            SendRing::Datagram(ring) if sends.len() <= MAX_BATCH => {
-                self.queue.send(ring, sends, DATAGRAM_HEAD / UNIT, write_datagram)
-            }
+            SendRing::Datagram(ring) if sends.len() <= MAX_BATCH => self.queue.send(
+                ring,
+                sends,
+                DATAGRAM_HEAD / UNIT,
+                #[inline(always)]
+                |send, slot, _| write_datagram(send, slot),
+            ),
             _ => self.post_any(sends),
         }
     }
@@ -229,7 +245,9 @@ impl<P: Platform> SendQueue<P> {
         for batch in sends.chunks(MAX_BATCH) {
             let posted = match &self.ring {
                 SendRing::Datagram(ring) => {
-                    self.queue.send(ring, batch, DATAGRAM_HEAD / UNIT, write_datagram)
+                    self.queue.send(ring, batch, DATAGRAM_HEAD / UNIT, |send, slot, _| {
+                        write_datagram(send, slot)
+                    })
                 }
                 SendRing::Special(ring, headers) => {
                     let extra = NEXT_HEAD / UNIT + EXTRA_SEGMENTS as usize;
@@ -247,7 +265,7 @@ impl<P: Platform> SendQueue<P> {
 }
 
 #[inline(always)]
-fn write_datagram(send: &Datagram<'_>, slot: Slot<'_, DATAGRAM_HEAD>, _position: u32) -> bool {
+fn write_datagram(send: &Datagram<'_>, slot: Slot<'_, DATAGRAM_HEAD>) -> bool {
     if !slot.fill(send.segments.get(), data_segment) {
         return false;
     }
@@ -296,7 +314,10 @@ impl<P: Platform> ReceiveQueue<P> {
     /// The card reads the record when a packet comes, so there is no doorbell.
     #[inline(always)]
     pub fn post(&mut self, receives: &[Receive<'_>]) -> Posted {
-        if let [_] = receives { self.post_any(receives) } else { self.post_batch(receives) }
+        match receives {
+            &[one] if one.segments.get().len() == 1 => self.post_any(&[one]),
+            _ => self.post_batch(receives),
+        }
     }
 
     #[inline(never)]
@@ -306,11 +327,15 @@ impl<P: Platform> ReceiveQueue<P> {
 
     #[inline(always)]
     fn post_any(&mut self, receives: &[Receive<'_>]) -> Posted {
-        self.queue.post(receives, |receive, position| {
-            let (slot, segments) = (self.ring.slot(position), receive.segments.get());
-            slot.set_segment(segments.len(), end_of_list());
-            slot.fill(segments, data_segment).then_some(receive.id)
-        })
+        self.queue.post(
+            receives,
+            #[inline(always)]
+            |receive, position| {
+                let (slot, segments) = (self.ring.slot(position), receive.segments.get());
+                slot.set_segment(segments.len(), end_of_list());
+                slot.fill(segments, data_segment).then_some(receive.id)
+            },
+        )
     }
 }
 
