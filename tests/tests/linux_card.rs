@@ -10,7 +10,7 @@ use linux::Shell;
 use ribs_sim_base::{Clock, Topic, Trace};
 use ribs_sim_fabric::{CaSpec, Fabric, ManagerConfig, Topology};
 use ribs_sim_hca::{Config, Hca, Model, Probe};
-use ribs_sim_qemu::{Guest, Live};
+use ribs_sim_qemu::{Guest, Live, ipoib_script};
 
 const EX: usize = 0;
 const LX: usize = 1;
@@ -143,7 +143,7 @@ fn check_limits(printed: &str, real_card: &str) {
 #[test]
 fn linux_drives_both_cards() {
     let mut pair = Pair::boot();
-    pair.both(|guest| linux::bring_up("debug_level=1", ADDRESSES[guest]));
+    pair.both(|guest| ipoib_script("debug_level=1", 2 + guest as u8));
     let [ex, lx] =
         pair.both(|_| "ibv_devinfo -v; dmesg; grep -c 'MSI.*mthca' /proc/interrupts".into());
     check_limits(&ex, "mt25218");
@@ -179,7 +179,7 @@ fn linux_drives_both_cards() {
     pair.both(|guest| format!("ping -c 3 -w 60 -M do -s 60000 {}", ADDRESSES[1 - guest]));
     pair.unload();
 
-    pair.both(|guest| linux::bring_up("msi_x=0", ADDRESSES[guest]));
+    pair.both(|guest| ipoib_script("msi_x=0", 2 + guest as u8));
     pair.both(|guest| {
         format!("grep 'IO-APIC.*mthca' /proc/interrupts; ping -c 1 -w 60 {}", ADDRESSES[1 - guest])
     });

@@ -54,17 +54,6 @@ impl<S: Surroundings> Shell for Live<S> {
     }
 }
 
-/// Loads the drivers, waits for port 1, and gives `ib0` an address.
-pub fn bring_up(module_options: &str, address: &str) -> String {
-    format!(
-        "modprobe ib_mthca {module_options}
-         modprobe -a ib_uverbs ib_umad rdma_ucm ib_ipoib
-         ip address add {address}/24 dev ib0
-         ip link set ib0 up
-         until grep -qx 1 /sys/class/net/ib0/carrier; do sleep 0.2; done"
-    )
-}
-
 /// Unloads the card's driver, and prints the kernel's warnings since it booted.
 ///
 /// Linux closes a port's agent before its QPs, and complains if a subnet manager's sweep comes in

@@ -13,7 +13,11 @@ use ribs_sim_fabric::{CaSpec, Topology};
 use ribs_sim_hca::Model;
 use ribs_sim_kernel::Setting;
 
-use crate::{MachineId, Options, World, demo::Demo};
+use crate::{
+    MachineId, Options, World,
+    demo::Demo,
+    linux::{self, Linux},
+};
 
 /// Runs the signed ribs driver packages on simulated machines and a simulated InfiniBand fabric.
 ///
@@ -29,6 +33,11 @@ struct Cli {
 enum Command {
     /// Boot two machines, show the load order and device tree, ping across IPoIB, and unload
     Demo(Setup),
+    /// Run a command in a Linux guest that shares a fabric with one ribs machine
+    ///
+    /// The guest's ib0 is 192.0.2.2. The ribs machine is 192.0.2.1, and answers ping, and TCP and UDP
+    /// echo on port 7. The command's output and exit status are passed on.
+    Linux(linux::Arguments),
 }
 
 /// The options that describe a simulation.
@@ -64,14 +73,15 @@ enum SubnetManager {
 
 impl Setup {
     /// Reads every input, and makes a world with a machine for each of `names`. Unless there is a
-    /// topology file, the fabric has a card of the given model for each.
+    /// topology file, the fabric has a card of the given model for each, and then for each guest.
     pub(crate) fn world<const N: usize>(
         &self,
         cards: [(&str, Model); N],
+        guests: &[(&str, Model)],
     ) -> Result<(World, [MachineId; N])> {
         let packages = Package::open_all(&self.packages)?;
         let opensm = (self.sm == SubnetManager::Opensm).then_some(("opensm", Model::Lx));
-        let topology = self.topology(&cards.into_iter().chain(opensm).collect::<Vec<_>>())?;
+        let topology = self.topology(&[&cards, guests, opensm.as_slice()].concat())?;
         let manager = Options::default().manager.filter(|_| opensm.is_none());
         let mut world =
             World::new(topology, Options { seed: self.seed, manager, ..Options::default() });
@@ -118,10 +128,17 @@ pub(crate) fn say(line: impl std::fmt::Display) {
 pub fn main() -> ExitCode {
     const FAILED_RUN: u8 = 1;
     const BAD_INPUT: u8 = 2;
-    let Command::Demo(setup) = Cli::parse().command;
-    let demo = Demo::new(&setup).map_err(|error| (BAD_INPUT, error));
-    match demo.and_then(|demo| demo.run().map_err(|error| (FAILED_RUN, error))) {
-        Ok(()) => ExitCode::SUCCESS,
+    let (bad_input, failed) = (|error| (BAD_INPUT, error), |error| (FAILED_RUN, error));
+    let status = match Cli::parse().command {
+        Command::Demo(setup) => {
+            Demo::new(&setup).map_err(bad_input).and_then(|it| it.run().map(|()| 0).map_err(failed))
+        }
+        Command::Linux(arguments) => {
+            Linux::new(&arguments).map_err(bad_input).and_then(|it| it.run().map_err(failed))
+        }
+    };
+    match status {
+        Ok(status) => ExitCode::from(status),
         Err((code, error)) => {
             eprintln!("error: {error:#}");
             ExitCode::from(code)

@@ -25,7 +25,7 @@ pub struct Demo {
 impl Demo {
     /// An error is a fault of the input.
     pub fn new(setup: &Setup) -> Result<Self> {
-        let (mut world, machines) = setup.world(MACHINES)?;
+        let (mut world, machines) = setup.world(MACHINES, &[])?;
         let cards =
             machines.iter().enumerate().map(|(ca, &machine)| world.plug(machine, ca, |_| ()));
         let cards = cards.collect::<Result<_>>()?;
@@ -73,13 +73,16 @@ impl Demo {
     }
 }
 
-/// Waits for an adapter of the machine's card to connect. A topology may cable either port.
+/// An adapter of the machine's card that is connected. A topology may cable either port.
+pub(crate) fn connected_name(world: &World, machine: MachineId) -> Option<&'static str> {
+    let connected =
+        |name: &&str| world[machine].adapter(name).is_some_and(|it| it.link().connected);
+    ["ib0", "ib1"].into_iter().find(connected)
+}
+
+/// Waits for one.
 fn connected_adapter(world: &mut World, machine: MachineId) -> Result<String> {
-    let found = world.run_until(LINK_LIMIT, |world| {
-        let connected =
-            |name: &&str| world[machine].adapter(name).is_some_and(|it| it.link().connected);
-        ["ib0", "ib1"].into_iter().find(connected)
-    })?;
+    let found = world.run_until(LINK_LIMIT, |world| connected_name(world, machine))?;
     let name = world[machine].name();
     found
         .map(String::from)

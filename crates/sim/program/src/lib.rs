@@ -7,7 +7,10 @@
 pub mod cli;
 mod demo;
 mod ip;
+mod linux;
+mod live;
 mod traffic;
 mod world;
 
+pub use live::ping_live;
 pub use world::{Card, MachineId, Options, StackId, World};

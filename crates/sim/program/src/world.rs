@@ -217,7 +217,7 @@ impl World {
         tasks.iter().try_for_each(|task| Ok(self.finish(task)??))
     }
 
-    fn advance(&mut self) -> Result<()> {
+    pub(crate) fn advance(&mut self) -> Result<()> {
         self.fabric.advance();
         self.workstation.iter_mut().try_for_each(Workstation::advance)?;
         for machine in &self.machines {
@@ -230,7 +230,7 @@ impl World {
         Ok(())
     }
 
-    fn deadline(&self) -> Option<Duration> {
+    pub(crate) fn deadline(&self) -> Option<Duration> {
         let machines = self.machines.iter().map(Machine::deadline);
         let stacks = self.stacks.iter().map(|(_, stack)| stack.deadline());
         let workstation = self.workstation.as_ref().and_then(Workstation::deadline);

@@ -21,6 +21,7 @@ use tempfile::TempDir;
 
 use crate::{Image, proxy::Proxy, transport::Transport};
 
+const STREAMS: [&str; 2] = ["out", "err"];
 const MEMORY: &str = "512M";
 /// An emulated timer is too uneven for the kernel's checks.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
@@ -146,6 +147,7 @@ impl Guest {
     pub fn start(&mut self, script: impl AsRef<[u8]>) -> Result<Job> {
         let job = Job(self.jobs.len() as u32);
         fs::write(self.file(job, "sh"), script)?;
+        STREAMS.iter().try_for_each(|stream| fs::write(self.file(job, stream), ""))?;
         self.jobs.insert(job, None);
         match &mut self.unsent {
             Some(unsent) => unsent.push(job),
@@ -158,10 +160,15 @@ impl Guest {
         self.jobs.get(&job).copied().flatten()
     }
 
-    pub fn output(&self, job: Job) -> Output {
-        // The files appear when the job starts.
-        let read = |extension| fs::read(self.file(job, extension)).unwrap_or_default();
-        Output { status: self.status(job), stdout: read("out"), stderr: read("err") }
+    /// A job's standard output and standard error, which grow as it runs.
+    pub fn streams(&self, job: Job) -> Result<[File; 2]> {
+        let [stdout, stderr] = STREAMS.map(|stream| File::open(self.file(job, stream)));
+        Ok([stdout?, stderr?])
+    }
+
+    pub(crate) fn output(&self, job: Job) -> Result<Output> {
+        let [stdout, stderr] = STREAMS.map(|stream| fs::read(self.file(job, stream)));
+        Ok(Output { status: self.status(job), stdout: stdout?, stderr: stderr? })
     }
 
     /// The kernel's warnings and errors so far, and QEMU's own.

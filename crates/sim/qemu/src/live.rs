@@ -51,10 +51,10 @@ impl<S: Surroundings> Live<S> {
     /// Runs until a job in the guest with this index has ended.
     pub fn wait(&mut self, guest: usize, job: Job, limit: Duration) -> Result<Output> {
         if self.run_until(limit, |live| live.guests[guest].status(job).is_some())? {
-            return Ok(self.guests[guest].output(job));
+            return self.guests[guest].output(job);
         }
         let guest = &self.guests[guest];
-        let Output { stdout, stderr, .. } = guest.output(job);
+        let Output { stdout, stderr, .. } = guest.output(job)?;
         let printed = [stdout, stderr].concat();
         let error = anyhow!(
             "a command still runs after {limit:?}; it printed {:?}",
