@@ -16,6 +16,9 @@ const GUEST: usize = 0;
 /// What fills an IPoIB datagram of 2044 bytes.
 const FULL_MTU: usize = 2016;
 
+/// Over a thousand packets each way. Each megabyte takes an unoptimised simulator seconds.
+const ECHO_BYTES: usize = 3_000_000;
+
 /// The ribs machine `alpha` and a Linux guest, on one switch.
 struct Neighbours {
     live: Live<World>,
@@ -85,8 +88,8 @@ fn linux_and_ribs_exchange_ip() {
     pair.ribs_pings();
     pair.linux_pings();
     let echo = format!(
-        "head -c 100000000 /dev/urandom >sent
-         bash -c 'exec 3<>/dev/tcp/{}/7; cat sent >&3 & head -c 100000000 <&3 | cmp - sent'",
+        "head -c {ECHO_BYTES} /dev/urandom >sent
+         bash -c 'exec 3<>/dev/tcp/{}/7; cat sent >&3 & head -c {ECHO_BYTES} <&3 | cmp - sent'",
         ADDRESSES[0]
     );
     pair.live.run(GUEST, &echo);

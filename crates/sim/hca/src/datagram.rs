@@ -221,6 +221,10 @@ impl Hca {
         };
         for qpn in qpns {
             let outcome = self.with_qp(qpn, |hca, qp| {
+                // One table serves both ports.
+                if destination == qp::MULTICAST && qp.port() != port {
+                    return Ok(Ok(()));
+                }
                 if qp.context.service() != service || qp.port() != port || !qp.receives() {
                     return Ok(Err("the QP is not ready for it"));
                 }

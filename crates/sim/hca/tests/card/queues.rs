@@ -1,8 +1,8 @@
 //! Work requests that fail, and the rules of doorbells and completions.
 
 use ribs_infinihost::{
-    cmd::Opcode,
-    cq::{Cqe, Syndrome},
+    cmd::{Opcode, Status},
+    cq::{CqContext, Cqe, Syndrome},
     doorbell::{self, Arm, CqDoorbell, Record, RecordType},
     eq::EventType,
     mr::Mpt,
@@ -13,7 +13,7 @@ use ribs_wire::smp::{PKeyTable, PortInfo, Smp};
 
 use crate::{
     assert_violation,
-    rig::{CQ_SIZE, CQN, DATA, ICM, KEY, MPT_TABLE, QKEY, QPS, Rig, data, datagram},
+    rig::{CQ, CQ_SIZE, CQN, DATA, ICM, KEY, MPT_TABLE, QKEY, QPS, Rig, data, datagram},
 };
 
 const SENDER: u32 = QPS[0];
@@ -151,6 +151,19 @@ fn an_overrun_fails_the_cq_and_the_qp() {
     send_datagram(&mut rig, data(DATA, 8));
     assert_eq!(event_types(&mut rig), [EventType::CQ_ERROR, EventType::WQ_CATASTROPHIC]);
     assert_eq!(state(&mut rig, SENDER), QpState::ERROR);
+}
+
+#[test]
+fn a_resized_cq_keeps_its_indices() {
+    let mut rig = Rig::with_qps(Service::UD);
+    (0..4).for_each(|_| send_datagram(&mut rig, data(DATA, 8)));
+    let moved = CqContext::ZERO.with_start(CQ + 0x800).with_lkey(KEY);
+    assert_eq!(rig.command(Opcode::RESIZE_CQ, CQN, &moved.with_log_size(2)), Ok(Status::BAD_SIZE));
+    rig.put(moved.start(), &[Cqe::ZERO.with_hardware_owned(true); 8]);
+    rig.succeed(Opcode::RESIZE_CQ, CQN, &moved.with_log_size(3));
+    send_datagram(&mut rig, data(DATA, 8));
+    let entries: [Cqe; 8] = rig.get(moved.start());
+    assert_eq!(entries.iter().position(|cqe| !cqe.hardware_owned()), Some(4));
 }
 
 #[test]

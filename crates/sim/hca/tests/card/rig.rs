@@ -32,7 +32,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 const INPUT: u64 = 0x1000;
 const OUTPUT: u64 = 0x2000;
 const EQ: u64 = 0x3000;
-const CQ: u64 = 0x4000;
+pub const CQ: u64 = 0x4000;
 const RINGS: u64 = 0x1_0000;
 pub const DATA: u64 = 0x2_0000;
 /// All of ICM lies here in one piece.
