@@ -64,7 +64,7 @@ fn the_diagnostics_get_right_answers_from_ribs_nodes() -> Result<()> {
     }
 
     let stack = world.bind(machines[0], "ib0", ADDRESSES[0]);
-    world.bind(machines[1], "ib0", ADDRESSES[1]);
+    let other = world.bind(machines[1], "ib0", ADDRESSES[1]);
     let beta = field(&run(world, "smpquery -D portinfo 0,1,3")?, "Lid")?;
     run(world, &format!("perfquery --Reset_only {beta} 1"))?;
     assert!(world.ping(stack, ADDRESSES[1], 8000)?.is_some());
@@ -78,6 +78,8 @@ fn the_diagnostics_get_right_answers_from_ribs_nodes() -> Result<()> {
     world.wait_for("a link to drop", LIMIT, |world| !all_connected(world))?;
     run(world, "ibportstate -D 0,1 3 enable")?;
     world.wait_for("the link to return", LIMIT, all_connected)?;
+    // Beta asks first: its IP stack has forgotten alpha, and would drop a reply that has to wait.
+    assert!(world.ping(other, ADDRESSES[0], 32)?.is_some());
     assert!(world.ping(stack, ADDRESSES[1], 32)?.is_some());
     assert_eq!(field(&run(world, &format!("perfquery {beta} 1"))?, "LinkDownedCounter")?, "1");
     world.unload()
