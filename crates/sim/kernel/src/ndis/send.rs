@@ -5,6 +5,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     ptr,
     rc::Rc,
+    time::Duration,
 };
 
 use ribs_wdk_abi::constants;
@@ -28,6 +29,8 @@ pub(super) const EXPORTS: &[Export] = exports![NdisMSendNetBufferListsComplete];
 
 const KIND: &str = "part of a send";
 const ETHERNET_HEADER: usize = 14;
+/// The limit of Driver Verifier's rule NdisTimedDataHang, the stricter of its two for sends.
+const COMPLETION_LIMIT: Duration = Duration::from_secs(22);
 
 /// What one NET_BUFFER_LIST carries.
 #[derive(Clone, Debug, Default)]
@@ -65,6 +68,7 @@ pub(super) struct Sends {
 
 struct Outstanding {
     sent: Sent,
+    since: Duration,
     /// The handler that was given it has returned, so it cannot be racing with a pause.
     accepted: bool,
     /// It was given to a paused adapter.
@@ -116,7 +120,7 @@ fn send(k: &Kernel, miniport: &Miniport, packets: Vec<(Packet, Sent)>) {
     let mut lists = Vec::new();
     for (packet, sent) in packets {
         let (list, frames) = build(k, packet);
-        let send = Outstanding { sent, accepted: false, must_fail, frames };
+        let send = Outstanding { sent, since: k.now(), accepted: false, must_fail, frames };
         outstanding.borrow_mut().insert(list, send);
         lists.push(list);
     }
@@ -210,6 +214,8 @@ pub(super) fn NdisMSendNetBufferListsComplete(
     for list in chain(k, first) {
         let send = outstanding.borrow_mut().remove(&list);
         let Some(send) = send else { broken(k, unknown) };
+        let timely = k.now() - send.since <= COMPLETION_LIMIT;
+        require(k, timely, format_args!("a send took more than {COMPLETION_LIMIT:?}"));
         let status = k.read(list).Status;
         require(k, status != NDIS_STATUS_PENDING, "a send was completed without a status");
         let paused = send.must_fail && miniport.state.get() == State::Paused;

@@ -24,6 +24,7 @@ enum Fault {
     CompletedTwice,
     ChangedFrame,
     KeptSend,
+    LateSend,
     EndlessPause,
     SentWhilePaused,
     FalseDispatchFlag,
@@ -119,6 +120,9 @@ fn send(k: &Kernel, handle: NDIS_HANDLE, list: *mut NET_BUFFER_LIST) {
         indicate(k, handle, &data(k, &k.read(buffer)));
     }
     k.update(buffer, |buffer| buffer.DataLength -= u32::from(faulty(Fault::ChangedFrame)));
+    if faulty(Fault::LateSend) {
+        k.clock.advance_to(k.now() + Duration::from_secs(23));
+    }
     let completions =
         usize::from(!faulty(Fault::KeptSend)) + usize::from(faulty(Fault::CompletedTwice));
     for _ in 0..completions {
@@ -236,6 +240,7 @@ fn each_broken_rule_stops_the_machine() {
         (Fault::CompletedTwice, "completed twice"),
         (Fault::ChangedFrame, "changed a NET_BUFFER"),
         (Fault::KeptSend, "sends outstanding"),
+        (Fault::LateSend, "a send took more than 22s"),
         (Fault::EndlessPause, "MiniportPause took more than 10s"),
         (Fault::SentWhilePaused, "did not refuse a send"),
         (Fault::FalseDispatchFlag, "DISPATCH_LEVEL flag"),
