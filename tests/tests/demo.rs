@@ -7,7 +7,9 @@ use std::{
 };
 
 use anyhow::Result;
+use ribs_sim_fabric::{CaSpec, Topology};
 use ribs_tests::checkout;
+use ribs_wire::Guid;
 use tempfile::TempDir;
 
 fn demo(packages: &Path, arguments: &[&str]) -> Output {
@@ -102,21 +104,38 @@ fn tshark_decodes_the_capture() -> Result<()> {
     Ok(())
 }
 
+/// `topology` in ibnetdiscover's format, as Notepad would save it.
+fn saved(topology: &Topology) -> String {
+    let name = |guid: Guid| {
+        let kind = if topology.cas().any(|ca| ca.guid == guid) { 'H' } else { 'S' };
+        format!("\"{kind}-{:016x}\"", guid.0)
+    };
+    let mut lines = Vec::new();
+    for node in topology.nodes() {
+        let kind = if name(node.guid).contains('H') { "Ca" } else { "Switch" };
+        lines.push(format!("{kind}\t{} {}", node.num_ports(), name(node.guid)));
+        let cables = topology.cables().filter(|[(from, _), _]| *from == node.guid);
+        lines.extend(cables.map(|[(_, port), (to, far)]| format!("[{port}]\t{}[{far}]", name(to))));
+    }
+    format!("\u{feff}{}", lines.join("\r\n"))
+}
+
 #[test]
 fn the_demo_runs_on_other_fabrics() -> Result<()> {
     let folder = TempDir::new()?;
-    let file = folder.path().join("back to back.topo");
-    let ca = |own: u8, port: u8, peer: u8, peer_port: u8| {
-        format!(
-            "Ca\t2 \"H-0002c90200000{own}00\"\r\n[{port}]\t\"H-0002c90200000{peer}00\"[{peer_port}]\r\n"
-        )
-    };
-    fs::write(&file, format!("\u{feff}{}\r\n{}", ca(1, 2, 2, 1), ca(2, 1, 1, 2)))?;
-    let real = checkout("../shared/data/ibnetdiscover-24x-mt25204.topo");
-    if !real.exists() {
-        eprintln!("{} is absent, so the real fabric is not tried", real.display());
+    let spec = |index| CaSpec { name: format!("ca{index}"), device_id: 0x6274, ports: 1 };
+    let fat_tree = saved(&Topology::fat_tree(8, &(0..32).map(spec).collect::<Vec<_>>())?);
+    let back_to_back = "Ca 2 \"H-100\"\n[2] \"H-200\"[1]\nCa 2 \"H-200\"\n[1] \"H-100\"[2]\n";
+    let mut files = Vec::new();
+    for (name, text) in [("fat tree.topo", &*fat_tree), ("back to back.topo", back_to_back)] {
+        files.push(folder.path().join(name));
+        fs::write(folder.path().join(name), text)?;
     }
-    for file in [file, real].iter().filter(|file| file.exists()) {
+    match checkout("../shared/data/ibnetdiscover-24x-mt25204.topo") {
+        real if real.exists() => files.push(real),
+        real => eprintln!("{} is absent, so the real fabric is not tried", real.display()),
+    }
+    for file in files {
         let output = success(demo(&checkout("dist"), &["--topology", file.to_str().unwrap()]));
         assert!(output.contains("8000 bytes"));
     }

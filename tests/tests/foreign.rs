@@ -87,6 +87,24 @@ fn a_sound_driver_runs_and_unloads() -> Result<()> {
 }
 
 #[test]
+fn the_load_command_reports_the_outcome() -> Result<()> {
+    for (fault, file, status, words) in [
+        ("NONE", "sample.sys", 0, "nothing leaked"),
+        ("LEAK", "sample.sys", 1, "pool tagged 'Smpl'"),
+        ("IMPORT", "sample.sys", 1, "ExIsProcessorFeaturePresent"),
+        ("NONE", "absent.sys", 2, "cannot read absent.sys"),
+        ("NONE", "sample.pdb", 2, "only a .sys file"),
+    ] {
+        let folder = build(fault, &[])?;
+        let mut load = Command::new(env!("CARGO_BIN_EXE_sim"));
+        let output = load.args(["load", file]).current_dir(&folder).output()?;
+        let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+        assert!(output.status.code() == Some(status) && text.contains(words), "{text}");
+    }
+    Ok(())
+}
+
+#[test]
 fn each_fault_gets_its_bug_check() {
     let unloaded = "DRIVER_UNLOADED_WITHOUT_CANCELLING_PENDING_OPERATIONS";
     for (fault, code, words) in [

@@ -17,6 +17,7 @@ use crate::{
     MachineId, Options, World,
     demo::Demo,
     linux::{self, Linux},
+    load::{self, Load},
 };
 
 /// Runs the signed ribs driver packages on simulated machines and a simulated InfiniBand fabric.
@@ -33,6 +34,8 @@ struct Cli {
 enum Command {
     /// Boot two machines, show the load order and device tree, ping across IPoIB, and unload
     Demo(Setup),
+    /// Take anyone's WDM driver through DriverEntry and unload, under the kernel's checks
+    Load(load::Arguments),
     /// Run a command in a Linux guest that shares a fabric with one ribs machine
     ///
     /// The guest's ib0 is 192.0.2.2. The ribs machine is 192.0.2.1, and answers ping, and TCP and UDP
@@ -133,6 +136,9 @@ pub fn main() -> ExitCode {
         Command::Demo(setup) => {
             Demo::new(&setup).map_err(bad_input).and_then(|it| it.run().map(|()| 0).map_err(failed))
         }
+        Command::Load(arguments) => Load::new(&arguments)
+            .map_err(bad_input)
+            .and_then(|it| it.run().map(|()| 0).map_err(failed)),
         Command::Linux(arguments) => {
             Linux::new(&arguments).map_err(bad_input).and_then(|it| it.run().map_err(failed))
         }

@@ -9,6 +9,7 @@ mod demo;
 mod ip;
 mod linux;
 mod live;
+mod load;
 mod traffic;
 mod world;
 
