@@ -99,11 +99,6 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// The driver's own device object.
-    pub fn device(&self) -> DeviceObject {
-        self.device
-    }
-
     /// The bottom of the stack.
     pub fn pdo(&self) -> DeviceObject {
         self.pdo

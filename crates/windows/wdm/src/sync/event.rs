@@ -1,7 +1,7 @@
 use core::{cell::UnsafeCell, ptr, time::Duration};
 
 use triomphe::Arc;
-use wdk_sys::ntddk::{KeClearEvent, KeInitializeEvent, KeSetEvent, KeWaitForSingleObject};
+use wdk_sys::ntddk::{KeInitializeEvent, KeSetEvent, KeWaitForSingleObject};
 
 use crate::{Passive, Result, nt, shared, time};
 
@@ -17,7 +17,7 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Event {
-    /// An event that stays set until it is cleared.
+    /// An event that stays set.
     pub fn notification() -> Result<Self> {
         Self::new(NotificationEvent)
     }
@@ -42,12 +42,6 @@ impl Event {
     pub fn set(&self) {
         // SAFETY: the event is initialised.
         unsafe { KeSetEvent(self.as_ptr(), nt::IO_NO_INCREMENT.into(), 0) };
-    }
-
-    /// Undoes [`set`](Self::set).
-    pub fn clear(&self) {
-        // SAFETY: the event is initialised.
-        unsafe { KeClearEvent(self.as_ptr()) };
     }
 
     /// Waits until the event is set, and returns false if `timeout` passes first.
