@@ -8,7 +8,7 @@ use ibbus::{
     Event, Result, Status,
     upper::{
         Group, GroupRequest, Handler, JoinState, MadRequest, Path, PathRequest, Patience,
-        PkeyEntry, PortAttributes,
+        PkeyEntry, PortAttributes, PortState,
     },
     verbs::QpKind,
 };
@@ -232,6 +232,13 @@ impl<H: Handler + Clone> Access<H> {
 
     pub fn port_count(&self) -> u16 {
         self.ports.len() as u16
+    }
+
+    /// Ends every request, refuses new ones, and shows every port as down.
+    pub(crate) fn lose(&mut self) {
+        self.lost = true;
+        self.requests.fail(Status::LOST, |_| true);
+        self.ports.iter_mut().for_each(|port| port.attributes.state = PortState::DOWN);
     }
 
     /// Only an Active port carries QP1's requests.

@@ -34,6 +34,7 @@ pub trait Host {
 
     /// Tells every client that the HCA is lost, unless that is the last that they heard.
     fn announce_loss(&self, passive: &Passive) {
+        self.access(Access::lose);
         if !self.access(|access| mem::replace(&mut access.loss_announced, true)) {
             self.broadcast(passive, Event { kind: EventKind::LOST, subject: 0 });
         }

@@ -15,7 +15,7 @@ use ribs_wire::{
 };
 
 use crate::{
-    Host,
+    Access, Host,
     agent::{self, Agents, Route},
     device::{Device, Incoming, Outgoing, Queue, carrier},
     port::Port,
@@ -128,10 +128,7 @@ impl<D: Device> Worker<D> {
 
     /// Ends every request, refuses new ones, and destroys the special QPs.
     pub fn stop(&mut self, passive: &Passive, host: &impl Host) {
-        host.access(|access| {
-            access.lost = true;
-            access.requests.fail(Status::LOST, |_| true);
-        });
+        host.access(Access::lose);
         for port in &mut self.ports {
             port.publish_down(passive, host);
             (port.gsi, port.smi, port.retry_at) = (None, None, None);
@@ -150,9 +147,10 @@ impl<D: Device> Worker<D> {
             host.broadcast(passive, event);
         }
         if reports.was_lost {
-            self.stop(passive, host);
             log::info!("the HCA was reset, powered down or removed");
+            // Clients hear the cause first, so that they do not blame the cable.
             host.announce_loss(passive);
+            self.stop(passive, host);
         }
         if !reports.is_lost && host.access(|access| mem::take(&mut access.loss_announced)) {
             host.access(|access| access.lost = false);

@@ -102,7 +102,7 @@ fn a_lost_hca_ends_requests_and_is_served_again_when_restored() {
     assert_eq!(bench.settle(), None);
     let down = Heard::Event(EventKind::PORT_DOWN, 1);
     let lost = Heard::Event(EventKind::LOST, 0);
-    assert_eq!(bench.listener.take(), [down, Heard::Path(1, Err(Status::LOST)), lost]);
+    assert_eq!(bench.listener.take(), [lost, down, Heard::Path(1, Err(Status::LOST))]);
     assert!(bench.card().queues.is_empty());
     assert_eq!(bench.query_path(bench.client, 2), Err(Status::LOST));
 
