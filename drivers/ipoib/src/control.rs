@@ -49,6 +49,9 @@ pub struct Control {
     mac: Mac,
     mgid: Gid,
     link: Link,
+    /// As last read.
+    latest: Place,
+    /// As it was at the last join. A move takes effect when the group can carry the news of it.
     place: Place,
     endpoint: Option<Endpoint>,
     /// What the data path, NDIS and the log were last told.
@@ -67,6 +70,7 @@ impl Control {
             settings,
             mac,
             link: Link::default(),
+            latest: Place::default(),
             place: Place::default(),
             endpoint: None,
             reported: None,
@@ -85,6 +89,9 @@ impl Control {
             }
             let now = time::now();
             if let Some(answer) = mail.group {
+                if answer.is_ok() {
+                    self.place = self.latest;
+                }
                 self.link.answered(answer, now);
             }
             if let Some(status) = mail.failure.or_else(|| self.stalled(now)) {
@@ -123,7 +130,7 @@ impl Control {
             Ok((client.query_port(number)?, client.find_pkey(number, pkey).ok()))
         });
         if let Ok((port, Some(entry))) = found {
-            self.place = Place { port, pkey_index: entry.index };
+            self.latest = Place { port, pkey_index: entry.index };
         }
         let in_partition = matches!(found, Ok((_, Some(_))));
         self.link.port_changed(found.map(|(port, _)| port).map_err(Outage::Hca), in_partition);

@@ -123,6 +123,10 @@ impl<P> Interface<P> {
         let address = LinkAddress::new(qpn, gid);
         self.moved |=
             self.attached.as_ref().map(|old| (old.address, old.lid)) != Some((address, lid));
+        if self.attached.as_ref().is_some_and(|old| old.lid != lid) {
+            // The subnet is being renumbered, so an old path may lead to anyone.
+            self.neighbours.forget_paths();
+        }
         let broadcast = Target { address: broadcast, qpn: qp::MULTICAST };
         self.attached = Some(Attached { address, lid, broadcast });
     }

@@ -199,6 +199,15 @@ fn a_peer_with_a_new_qpn_or_lid_is_reached_under_its_old_mac() {
 }
 
 #[test]
+fn paths_are_dropped_when_our_own_lid_changes() {
+    let mut rig = Rig::acquainted();
+    rig.attach(US);
+    assert_eq!(rig.send_ip(PEER.mac()), Ok(PEER.target()));
+    rig.attach(Node { lid: 7, ..US });
+    assert_eq!(rig.send_ip(PEER.mac()), Err(Dropped::Unresolved(PEER.mac())));
+}
+
+#[test]
 fn each_move_is_announced_once() {
     let mut rig = Rig::new();
     for (us, moved) in [(US, true), (US, false), (Node { lid: 7, ..US }, true)] {

@@ -112,7 +112,10 @@ pub(crate) fn set<M: Miniport>(miniport: &M, oid: u32, buffer: &[u8]) -> Outcome
             Ok(size_of::<u32>())
         }
         OID_802_3_MULTICAST_LIST => match buffer.as_chunks::<6>() {
-            (_, [_, ..]) => refuse(NDIS_STATUS_INVALID_LENGTH),
+            (_, [_, ..]) => {
+                let bytes_needed = buffer.len().next_multiple_of(6);
+                Err(Refusal { status: NDIS_STATUS_INVALID_LENGTH, bytes_needed })
+            }
             (list, _) if list.len() > M::MULTICAST_ADDRESSES => refuse(NDIS_STATUS_MULTICAST_FULL),
             (list, _) => {
                 miniport.set_multicast_list(list);
