@@ -60,6 +60,21 @@ struct Neighbour {
     used: bool,
 }
 
+impl Neighbour {
+    /// The peer or the subnet has changed, so earlier failures say nothing either.
+    fn outdate(&mut self) {
+        self.stale = true;
+        if self.query != Query::Open {
+            self.query = Query::Idle;
+        }
+    }
+
+    fn forget_path(&mut self) {
+        self.reachable = false;
+        self.outdate();
+    }
+}
+
 /// A bounded table with one entry for each peer port. `P` is a packet.
 pub struct Neighbours<P> {
     own: Mac,
@@ -118,10 +133,8 @@ impl<P> Neighbours<P> {
 
         let entry = self.entries.get_mut(usize::from(index))?;
         if (entry.lid, entry.gid) != (lid, gid) {
-            (entry.lid, entry.gid, entry.reachable, entry.stale) = (lid, gid, false, true);
-            if entry.query != Query::Open {
-                entry.query = Query::Idle;
-            }
+            (entry.lid, entry.gid) = (lid, gid);
+            entry.forget_path();
         }
         entry.target.qpn = qpn;
         Some(entry.mac)
@@ -302,10 +315,10 @@ impl<P> Neighbours<P> {
 
     /// Has each path asked for again when it is next used.
     pub fn refresh_paths(&mut self) {
-        self.entries.iter_mut().for_each(|entry| entry.stale = true);
+        self.entries.iter_mut().for_each(Neighbour::outdate);
     }
 
     pub(crate) fn forget_paths(&mut self) {
-        self.entries.iter_mut().for_each(|entry| (entry.reachable, entry.stale) = (false, true));
+        self.entries.iter_mut().for_each(Neighbour::forget_path);
     }
 }

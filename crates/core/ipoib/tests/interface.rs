@@ -265,6 +265,13 @@ fn a_known_path_outlives_a_silent_administrator_but_not_its_denial() {
     assert_eq!(rig.send_ip(PEER.mac()), Ok(PEER.target()));
     rig.answer(PEER, Err(Status::NOT_FOUND));
     assert_eq!(rig.send_ip(PEER.mac()), Err(Dropped::Discarded));
+
+    rig.interface.neighbours.refresh_paths();
+    assert_eq!(
+        rig.send_ip(PEER.mac()),
+        Err(Dropped::Unresolved(PEER.mac())),
+        "a change ends the rest"
+    );
 }
 
 #[test]
