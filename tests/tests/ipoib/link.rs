@@ -1,0 +1,237 @@
+//! Losing the link and getting it back.
+
+use std::{cell::Cell, rc::Rc, time::Duration};
+
+use anyhow::Result;
+use ribs_infinihost::regs::CatastrophicKind;
+use ribs_sim::Options;
+use ribs_sim_fabric::{Broadcast, Link, ManagerConfig, Verdict};
+use ribs_tests::{ADDRESSES, Pair};
+use ribs_wire::{LinkSpeed, LinkWidth, Mtu, mad::Class};
+
+use crate::rig::*;
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+fn with_group(broadcast: Option<Broadcast>) -> Options {
+    Options {
+        manager: Some(ManagerConfig { broadcast, ..Default::default() }),
+        ..Options::default()
+    }
+}
+
+fn group_of(mtu: Mtu) -> Options {
+    with_group(Some(Broadcast { mtu, ..Broadcast::default() }))
+}
+
+/// Counts the requests that beta makes of the subnet administrator, and gives them `verdict`.
+fn watch_requests(rig: &mut Rig, verdict: Verdict) -> Rc<Cell<usize>> {
+    let (count, beta) = (Rc::new(Cell::new(0)), rig.0.cards[BETA].guid);
+    let counted = count.clone();
+    rig.world().fabric.set_hook(move |sender, packet| {
+        let request = packet.mad().is_some_and(|mad| mad.header.class() == Class::SUBN_ADM);
+        if !request || sender != beta {
+            return Verdict::Pass;
+        }
+        counted.update(|count| count + 1);
+        verdict
+    });
+    count
+}
+
+/// Asserts that beta stays disconnected for two minutes, saying why once and asking seldom.
+#[track_caller]
+fn assert_outage(rig: &mut Rig, words: &str) -> Result<()> {
+    let requests = watch_requests(rig, Verdict::Pass);
+    rig.world().run_for(2 * MINUTE)?;
+    assert!(!rig.adapter(BETA).link().connected);
+    assert_eq!(rig.logged(BETA, words), 1);
+    assert!((4..=26).contains(&requests.get()), "{} requests", requests.get());
+    Ok(())
+}
+
+fn wait_for_loss(rig: &mut Rig, side: usize) -> Result<()> {
+    let machine = rig.0.machines[side];
+    rig.world().wait_for("the link to drop", MINUTE, |world| {
+        world[machine].adapter("ib0").is_some_and(|adapter| !adapter.link().connected)
+    })
+}
+
+#[test]
+fn a_cable_is_pulled_during_traffic_and_put_back() -> Result<()> {
+    on_several_machines(|options| {
+        let mut rig = Rig::acquainted(options, &["SqDepth=128"])?;
+        let sent = rig.adapter(ALPHA).send(rig.packets(300, MTU));
+        rig.world().run_for(Duration::from_micros(10))?;
+        let card = rig.0.cards[ALPHA].guid;
+        rig.world().fabric.set_plugged(card, 1, false);
+        wait_for_loss(&mut rig, ALPHA)?;
+        rig.statuses(&sent)?;
+        assert_eq!(rig.send(ALPHA, rig.packets(1, MTU))?, [NDIS_STATUS_FAILURE]);
+
+        rig.world().fabric.set_plugged(card, 1, true);
+        rig.0.wait_for_links()?;
+        rig.received(BETA);
+        rig.transfer(rig.packets(10, MTU))?;
+        rig.ping_and_unload()
+    })
+}
+
+#[test]
+fn a_port_too_slow_for_the_group_names_both_rates_and_recovers() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &[])?;
+    let (card, speed) = (rig.0.cards[BETA].guid, LinkSpeed::SDR);
+    rig.world().fabric.set_link_limit(card, 1, Link { width: LinkWidth::X1, speed });
+    assert_outage(&mut rig, "group runs at 10 Gb/s, but the port at only 2.5 Gb/s")?;
+    rig.world().fabric.set_link_limit(card, 1, Link { width: LinkWidth::X4, speed });
+    rig.0.wait_for_links()?;
+    assert_eq!(rig.adapter(BETA).link().speed, 10_000_000_000);
+    rig.ping_and_unload()
+}
+
+#[test]
+fn a_group_mtu_beyond_the_port_is_named_in_bytes() -> Result<()> {
+    let mut rig = Rig::started(group_of(Mtu::B4096), &[])?;
+    assert_outage(&mut rig, "MTU is 4096 bytes, but the port carries only 2048")?;
+    rig.world().unload()
+}
+
+#[test]
+fn a_small_group_mtu_is_kept_to_and_reported_at_the_next_restart() -> Result<()> {
+    let mut rig = Rig::acquainted(group_of(Mtu::B1024), &[])?;
+    let largest = Rc::new(Cell::new(0));
+    let seen = largest.clone();
+    rig.world().fabric.set_hook(move |_, packet| {
+        seen.update(|largest: usize| largest.max(packet.payload.len()));
+        Verdict::Pass
+    });
+    let pause = rig.adapter(BETA).pause();
+    rig.world().finish(&pause)?;
+    let restart = rig.adapter(BETA).restart();
+    rig.world().finish(&restart)?;
+    assert_eq!([ALPHA, BETA].map(|side| rig.adapter(side).mtu()), [MTU, 1020]);
+    rig.ping_and_unload()?;
+    assert_eq!(largest.get(), 1024);
+    Ok(())
+}
+
+#[test]
+fn a_missing_group_is_reported_once_and_joined_when_it_appears() -> Result<()> {
+    let mut rig = Rig::started(with_group(None), &[])?;
+    assert_outage(&mut rig, "the partition has no broadcast group")?;
+    rig.world().fabric.set_broadcast(Some(Broadcast::default()));
+    rig.0.wait_for_links()?;
+    rig.ping_and_unload()
+}
+
+#[test]
+fn traffic_outlives_its_subnet_manager_and_follows_new_lids() -> Result<()> {
+    on_several_machines(|options| {
+        let mut rig = Rig::acquainted(options, &[])?;
+        rig.world().fabric.set_manager(None);
+        rig.world().run_for(MINUTE)?;
+        rig.transfer(rig.packets(10, MTU))?;
+
+        rig.world()
+            .fabric
+            .set_manager(Some(ManagerConfig { first_lid: 100, ..Default::default() }));
+        rig.world().run_for(Duration::from_secs(5))?;
+        assert!(rig.logged(BETA, " as LID 10") > 0);
+        rig.transfer(rig.packets(10, MTU))?;
+        rig.ping_and_unload()
+    })
+}
+
+#[test]
+fn a_halt_does_not_wait_for_a_join_that_is_never_answered() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &["SaTimeout=60000"])?;
+    let (requests, card) = (watch_requests(&mut rig, Verdict::Drop), rig.0.cards[BETA].guid);
+    for flap in 1..=3 {
+        rig.world().fabric.set_plugged(card, 1, true);
+        rig.world().wait_for("a join", MINUTE / 2, |_| requests.get() >= flap)?;
+    }
+    let start = rig.world().clock.now();
+    rig.world().unload()?;
+    assert!(rig.world().clock.now() - start < Duration::from_secs(5));
+    Ok(())
+}
+
+#[test]
+fn a_pause_does_not_wait_for_a_path_that_is_never_found() -> Result<()> {
+    let mut rig = Rig::started(Options::default(), &[])?;
+    rig.0.wait_for_links()?;
+    rig.send(BETA, [rig.arp_request(BETA)])?;
+    rig.world().fabric.set_manager(None);
+    let abandoned = rig.send(ALPHA, rig.packets(3, MTU))?;
+    assert_eq!(abandoned, [NDIS_STATUS_FAILURE; 3]);
+
+    rig.world().run_for(Duration::from_secs(1))?;
+    let sent = rig.adapter(ALPHA).send(rig.packets(3, MTU));
+    rig.world().run_for(MOMENT)?;
+    let pause = rig.adapter(ALPHA).pause();
+    rig.world().wait_for("the pause", MOMENT, |_| pause.is_finished())?;
+    assert_eq!(rig.statuses(&sent)?, [NDIS_STATUS_PAUSED; 3]);
+    rig.world().unload()
+}
+
+#[test]
+fn a_stalled_send_queue_is_replaced() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &[])?;
+    rig.0.cards[ALPHA].probe.inject(|faults| faults.discard_doorbells = true);
+    assert_eq!(rig.send(ALPHA, rig.packets(3, MTU))?, [NDIS_STATUS_FAILURE; 3]);
+    assert_eq!(rig.counter(ALPHA, "ifOutErrors")?, 3);
+    rig.0.cards[ALPHA].probe.inject(|faults| faults.discard_doorbells = false);
+    rig.0.wait_for_links()?;
+    rig.transfer(rig.packets(3, MTU))?;
+    rig.ping_and_unload()
+}
+
+#[test]
+fn a_lost_card_gives_its_sends_back() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &["SqDepth=128"])?;
+    let fault = Some(CatastrophicKind::INTERNAL);
+    rig.0.cards[ALPHA].probe.inject(|faults| faults.catastrophe = fault);
+    let sent = rig.adapter(ALPHA).send(rig.packets(200, MTU));
+    assert!(rig.statuses(&sent)?.iter().all(|&status| status != NDIS_STATUS_SUCCESS));
+    wait_for_loss(&mut rig, ALPHA)?;
+    assert!(rig.logged(ALPHA, "disconnected: the HCA is not usable") > 0);
+    rig.world().unload()
+}
+
+fn restart_card(rig: &mut Rig, side: usize) -> Result<()> {
+    let Pair { world, machines, devices, .. } = &mut rig.0;
+    let restart = world[machines[side]].restart(&devices[side]);
+    world.finish(&restart)??;
+    rig.0.wait_for_links()?;
+    rig.world().run_for(MOMENT)
+}
+
+#[test]
+fn a_peer_whose_card_restarts_is_reached_again_under_the_same_mac() -> Result<()> {
+    on_several_machines(|options| {
+        let mut rig = Rig::acquainted(options, &[])?;
+        let (packets, mac) = (rig.packets(3, MTU), rig.adapter(BETA).mac());
+        restart_card(&mut rig, BETA)?;
+        assert_eq!(rig.adapter(BETA).mac(), mac);
+        rig.send(ALPHA, packets)?;
+        assert_eq!(rig.received(BETA).len(), 3);
+        rig.ping_and_unload()
+    })
+}
+
+#[test]
+fn a_mac_that_only_the_host_remembers_is_found_again() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &[])?;
+    restart_card(&mut rig, ALPHA)?;
+    let (beta, mut gratuitous) = (rig.0.machines[BETA], rig.arp_request(ALPHA));
+    gratuitous.copy_within(28..32, 38);
+    rig.send(ALPHA, [gratuitous])?;
+    // Beta's IP stack answers the search.
+    rig.world().bind(beta, "ib0", ADDRESSES[BETA]);
+    assert_eq!(rig.send(ALPHA, rig.packets(1, MTU))?, [NDIS_STATUS_FAILURE]);
+
+    let before = rig.counter(BETA, "ifHCInUcastPkts")?;
+    assert_eq!(rig.send(ALPHA, rig.packets(1, MTU))?, [NDIS_STATUS_SUCCESS]);
+    assert_eq!(rig.counter(BETA, "ifHCInUcastPkts")?, before + 1);
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! The data path.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use ribs_sim::Options;
+use ribs_sim_kernel::Packet;
+use ribs_tests::{ADDRESSES, Pair};
+
+use crate::rig::*;
+
+ribs_wdk_abi::constants! { i32: NDIS_STATUS_INVALID_LENGTH; }
+
+#[test]
+fn pings_of_every_size_and_tcp_come_back_intact() -> Result<()> {
+    on_several_machines(|options| {
+        let mut pair = Pair::connected(options)?;
+        let [alpha, _] = pair.bind();
+        // Around the largest that is copied and the largest in one datagram; then fragments.
+        for size in [0, 224, 225, MTU - 28, MTU - 27, 8000] {
+            assert!(pair.world.ping(alpha, ADDRESSES[BETA], size)?.is_some(), "{size} bytes");
+        }
+        let data: Vec<_> = (0..300_000u32).map(|i| (i % 251) as u8).collect();
+        assert!(pair.world.tcp_echo(alpha, ADDRESSES[BETA], &data)? == data);
+        pair.world.unload()
+    })
+}
+
+#[test]
+fn frames_arrive_however_they_lie_in_memory() -> Result<()> {
+    on_several_machines(|options| {
+        let mut rig = Rig::acquainted(options, &[])?;
+        for pieces in [1, 2, 8, 9, 14, 100] {
+            // More of them than there are buffers to copy into.
+            let lists = [20, 252, 253, MTU].map(|size| rig.packets(20, size));
+            rig.transfer(lists.map(|frames| Packet { frames, pieces: Some(pieces) }).into())?;
+        }
+        rig.world().unload()
+    })
+}
+
+#[test]
+fn a_full_send_queue_resumes() -> Result<()> {
+    on_several_machines(|options| {
+        let mut rig = Rig::acquainted(options, &["SqDepth=130"])?;
+        rig.transfer(rig.packets(400, MTU))?;
+        rig.transfer(vec![Packet { frames: rig.packets(300, 600), pieces: None }])?;
+        rig.world().unload()
+    })
+}
+
+#[test]
+fn a_chain_costs_one_doorbell_and_no_allocation_or_copy() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &[])?;
+    let measure = |rig: &Rig| {
+        let machines = rig.0.machines.map(|machine| rig.0.world[machine].statistics());
+        (rig.0.cards[ALPHA].probe.counters().send_doorbells, machines)
+    };
+    for count in [1, 32, 200] {
+        let (doorbells, before) = measure(&rig);
+        rig.transfer(rig.packets(count, MTU))?;
+        let (doorbells_after, after) = measure(&rig);
+        assert_eq!(doorbells_after - doorbells, 1, "{count} sends");
+        for (before, after) in before.iter().zip(&after) {
+            assert_eq!(after.allocations, before.allocations);
+            assert_eq!(after.register_reads, before.register_reads);
+            let copied = after.bytes_copied - before.bytes_copied;
+            assert!(copied < MTU as u64 + 64 * count as u64, "{copied} bytes for {count} frames");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn sends_wait_in_order_for_their_path_up_to_a_limit() -> Result<()> {
+    let mut rig = Rig::started(Options::default(), &[])?;
+    rig.0.wait_for_links()?;
+    rig.send(BETA, [rig.arp_request(BETA)])?;
+    let packets = rig.packets(70, 500);
+    let statuses = rig.send(ALPHA, packets.clone())?;
+    assert_eq!(statuses.iter().filter(|&&status| status == NDIS_STATUS_SUCCESS).count(), 64);
+    assert_eq!(rig.counter(ALPHA, "ifOutDiscards")?, 6);
+    let bodies = |frames: &[Vec<u8>]| frames.iter().map(|it| it[14..].to_vec()).collect::<Vec<_>>();
+    assert!(bodies(&rig.received(BETA)) == bodies(&packets[..64]));
+    Ok(())
+}
+
+#[test]
+fn frames_that_cannot_be_carried_are_failed_and_counted() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &[])?;
+    let (mut bridged, mut lldp) = (rig.arp_request(ALPHA), rig.packets(1, 100).remove(0));
+    bridged[11] ^= 1;
+    lldp[12..14].copy_from_slice(&[0x88, 0xcc]);
+    let (long, runt) = (rig.packets(1, MTU + 1).remove(0), rig.arp_request(ALPHA)[..20].to_vec());
+    let (failure, too_long) = (NDIS_STATUS_FAILURE, NDIS_STATUS_INVALID_LENGTH);
+    assert_eq!(
+        rig.send(ALPHA, [bridged, lldp, long, runt])?,
+        [failure, failure, too_long, failure]
+    );
+    assert_eq!((rig.counter(ALPHA, "ifOutDiscards")?, rig.counter(ALPHA, "ifOutErrors")?), (2, 2));
+    assert_eq!(rig.received(BETA).len(), 0);
+    rig.ping_and_unload()
+}
+
+#[test]
+fn a_host_that_keeps_every_frame_still_gets_more() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &["RqDepth=128"])?;
+    rig.adapter(BETA).hold_receives(true);
+    (0..20).try_for_each(|_| rig.transfer(rig.packets(16, 1000)))?;
+    rig.world().unload()
+}
+
+#[test]
+fn a_pause_waits_for_indicated_frames() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &[])?;
+    rig.adapter(BETA).hold_receives(true);
+    rig.transfer(rig.packets(5, 1000))?;
+    let pause = rig.adapter(BETA).pause();
+    rig.world().run_for(Duration::from_secs(1))?;
+    assert!(!pause.is_finished());
+    rig.adapter(BETA).hold_receives(false);
+    rig.world().finish(&pause)?;
+
+    rig.send(ALPHA, rig.packets(3, 1000))?;
+    assert_eq!((rig.received(BETA).len(), rig.counter(BETA, "ifInDiscards")?), (0, 3));
+    assert_eq!(rig.send(BETA, [rig.arp_request(BETA)])?, [NDIS_STATUS_PAUSED]);
+    Ok(())
+}
+
+#[test]
+fn pauses_in_the_midst_of_traffic_lose_no_send_and_no_buffer() -> Result<()> {
+    on_several_machines(|options| {
+        let mut rig = Rig::acquainted(options, &["SqDepth=128"])?;
+        let mut refused = 0;
+        for (round, side) in [ALPHA, BETA].repeat(4).into_iter().enumerate() {
+            let sent = rig.adapter(ALPHA).send(rig.packets(300, MTU));
+            rig.world().run_for(Duration::from_micros(20 * round as u64))?;
+            let pause = rig.adapter(side).pause();
+            rig.world().finish(&pause)?;
+            let statuses = rig.statuses(&sent)?;
+            let count = |status| statuses.iter().filter(|&&it| it == status).count();
+            assert_eq!(count(NDIS_STATUS_SUCCESS) + count(NDIS_STATUS_PAUSED), 300);
+            refused += count(NDIS_STATUS_PAUSED);
+            if side == ALPHA {
+                assert_eq!(rig.received(BETA).len(), count(NDIS_STATUS_SUCCESS));
+            }
+            let restart = rig.adapter(side).restart();
+            assert_eq!(rig.world().finish(&restart)?, NDIS_STATUS_SUCCESS);
+            rig.received(BETA);
+        }
+        assert!(refused > 0, "no pause met a waiting send");
+        rig.transfer(rig.packets(300, MTU))?;
+        rig.world().unload()
+    })
+}
+
+#[test]
+fn a_card_may_be_pulled_in_the_midst_of_traffic() -> Result<()> {
+    on_several_machines(|options| {
+        let mut rig = Rig::acquainted(options, &["SqDepth=128"])?;
+        for side in [BETA, ALPHA] {
+            let sent = rig.adapter(ALPHA).send(match side {
+                BETA => rig.packets(300, MTU),
+                _ => vec![rig.arp_request(ALPHA); 300],
+            });
+            rig.world().run_for(Duration::from_micros(10))?;
+            let Pair { world, machines, devices, .. } = &mut rig.0;
+            let removal = world[machines[side]].surprise_remove(&devices[side]);
+            world.finish(&removal)??;
+            rig.statuses(&sent)?;
+        }
+        rig.world().unload()
+    })
+}
