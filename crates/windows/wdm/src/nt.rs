@@ -221,6 +221,12 @@ pub struct DEVICE_RELATIONS {
 assert_layout!(DEVICE_RELATIONS { Count, Objects });
 
 #[repr(C)]
+pub struct IO_RESOURCE_REQUIREMENTS_LIST {
+    pub ListSize: u32,
+}
+assert_layout!(IO_RESOURCE_REQUIREMENTS_LIST { ListSize, .. });
+
+#[repr(C)]
 pub struct PNP_BUS_INFORMATION {
     pub BusTypeGuid: Guid,
     pub LegacyBusType: i32,

@@ -11,8 +11,7 @@ use wdk_sys::ntddk::DbgPrintEx;
 use crate::{Passive, Result, nt};
 
 ribs_wdk_abi::constants! {
-    u32: DPFLTR_IHVDRIVER_ID, DPFLTR_ERROR_LEVEL, DPFLTR_WARNING_LEVEL, DPFLTR_TRACE_LEVEL,
-        DPFLTR_INFO_LEVEL;
+    u32: DPFLTR_IHVDRIVER_ID, DPFLTR_ERROR_LEVEL, DPFLTR_TRACE_LEVEL, DPFLTR_INFO_LEVEL;
 }
 
 /// A longer line is cut short.
@@ -93,8 +92,8 @@ impl Log for Logger {
 
     fn log(&self, record: &Record) {
         let level = match record.level() {
-            Level::Error => DPFLTR_ERROR_LEVEL,
-            Level::Warn => DPFLTR_WARNING_LEVEL,
+            // The debugger shows no other level until its filter mask is changed.
+            Level::Error | Level::Warn => DPFLTR_ERROR_LEVEL,
             Level::Info => DPFLTR_TRACE_LEVEL,
             Level::Debug | Level::Trace => DPFLTR_INFO_LEVEL,
         };

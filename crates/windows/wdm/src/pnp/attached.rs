@@ -1,19 +1,22 @@
 //! PnP requests to a function driver's or a filter's device object.
 
 use core::{
+    ffi::c_void,
     mem::{self, ManuallyDrop},
     ptr::NonNull,
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use wdk_sys::ntddk::{IoAttachDeviceToDeviceStack, IoDetachDevice, IoInvalidateDeviceRelations};
+use wdk_sys::ntddk::{
+    ExFreePool, IoAttachDeviceToDeviceStack, IoDetachDevice, IoInvalidateDeviceRelations,
+};
 
 use super::{Children, Driver, Resources, Role, Stack, Stop, relations};
 use crate::{
     DeviceObject, InterfaceRequest, Mutex, NtStatus, Passive, Result,
     device::{Handler, Owned},
     irp::{Handled, Irp, WorkItem},
-    nt,
+    nt, pool,
 };
 
 ribs_wdk_abi::constants! { usize: PNP_DEVICE_FAILED; }
@@ -148,10 +151,36 @@ impl<D: Driver> Attached<D> {
         if matches!(result, Ok(()) | Err(NtStatus(nt::STATUS_NOT_SUPPORTED)))
             && let Some(list) = NonNull::new(irp.io_status().Information as *mut _)
         {
-            self.driver.filter_requirements(passive, &self.stack.0, list);
-            return irp.complete(Ok(()));
+            // SAFETY: the request carries such a list, and is ours.
+            let edited = unsafe { self.edit_requirements(passive, list) };
+            let result = edited.map(|list| irp.io_status().Information = list.as_ptr() as usize);
+            return irp.complete(result);
         }
         irp.complete_unchanged()
+    }
+
+    /// A list whose size changes must move to a new block.
+    ///
+    /// # Safety
+    /// `list` is an `IO_RESOURCE_REQUIREMENTS_LIST` in pool, which the caller may replace.
+    unsafe fn edit_requirements(
+        &self,
+        passive: &Passive,
+        list: NonNull<c_void>,
+    ) -> Result<NonNull<c_void>> {
+        // SAFETY: the list begins with its size, which the driver can only reduce.
+        unsafe {
+            let size = || list.cast::<nt::IO_RESOURCE_REQUIREMENTS_LIST>().read().ListSize as usize;
+            let before = size();
+            self.driver.filter_requirements(passive, &self.stack.0, list);
+            if size() == before {
+                return Ok(list);
+            }
+            let moved = pool::reply::<u8>(passive, size())?;
+            moved.copy_from_nonoverlapping(list.cast(), size());
+            ExFreePool(list.as_ptr());
+            Ok(moved.cast())
+        }
     }
 
     /// Adds to a query on its way down; `None` if there is nothing to add.

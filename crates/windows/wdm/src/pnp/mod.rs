@@ -57,7 +57,7 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// The device has been found. Its hardware is not to be touched yet.
     fn add(passive: &Passive, stack: &Stack) -> Result<Self>;
 
-    /// May edit, in place, the `IO_RESOURCE_REQUIREMENTS_LIST` that the lower drivers have settled.
+    /// May edit or shorten the `IO_RESOURCE_REQUIREMENTS_LIST` that the lower drivers have settled.
     fn filter_requirements(&self, _: &Passive, _: &Stack, _list: NonNull<c_void>) {}
 
     /// The lower drivers have started, and the device is in D0.
