@@ -109,7 +109,8 @@ fn check_limits(printed: &str, real_card: &str) {
     let Ok(real) = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(&file))
     else {
         // Not `eprintln!`, which the test harness would hide.
-        return writeln!(std::io::stderr(), "not checked: {file} is absent").unwrap();
+        let _ = writeln!(std::io::stderr(), "not checked: {file} is absent");
+        return;
     };
     let words = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
     let printed: Vec<_> = printed.lines().map(words).collect();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ribs_infinihost::{
     av::AddressPath,
-    cq::Syndrome,
+    cq::{SEND_ERROR, Syndrome},
     eq::EventType,
     qp::{MigrationState, QpContext, QpState, Service},
     wqe::SendOpcode,
@@ -279,7 +279,7 @@ impl Hca {
                     qp.context.local_qpn()
                 ));
             }
-            self.fail_send(host, qp, wqe.address, syndrome)?;
+            self.fail_wqe(host, qp, SEND_ERROR, wqe.address, syndrome)?;
             if qp.context.service() == Service::RC {
                 self.enter_error(host, qp)?;
             } else {

@@ -2,6 +2,7 @@
 
 use ribs_infinihost::{
     av::AddressVector,
+    cq::{RECEIVE_ERROR, SEND_ERROR},
     qp::{QpState, Service},
     wqe::{MlxSegment, SendOpcode},
 };
@@ -36,7 +37,7 @@ impl Hca {
                 Err(Error::Work(syndrome, why)) => {
                     self.refuse_work(qp, "send", syndrome, why);
                     qp.context.set_state(QpState::SQ_ERROR);
-                    self.fail_send(host, qp, address, syndrome)?;
+                    self.fail_wqe(host, qp, SEND_ERROR, address, syndrome)?;
                     self.flush_sends(host, qp)?;
                 }
                 Err(other) => return Err(other),
@@ -286,7 +287,7 @@ impl Hca {
             }
             Err(Error::Work(syndrome, why)) => {
                 self.refuse_work(qp, "receive", syndrome, why);
-                self.fail_receive(host, qp, wqe.address, syndrome)?;
+                self.fail_wqe(host, qp, RECEIVE_ERROR, wqe.address, syndrome)?;
                 self.enter_error(host, qp)?;
             }
             Err(other) => return Err(other),

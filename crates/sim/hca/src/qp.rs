@@ -333,6 +333,19 @@ impl Hca {
         Ok(())
     }
 
+    /// Ends a WQE in error. `opcode` says which queue it is on.
+    pub(crate) fn fail_wqe(
+        &mut self,
+        host: &mut dyn Host,
+        qp: &mut Qp,
+        opcode: u8,
+        address: u32,
+        syndrome: Syndrome,
+    ) -> Result {
+        let cqe = Cqe::ZERO.with_wqe_address(address).with_opcode(opcode).with_syndrome(syndrome);
+        self.complete_on(host, qp, cqe, false)
+    }
+
     pub(crate) fn refuse_work(&self, qp: &Qp, kind: &str, syndrome: Syndrome, why: impl Display) {
         self.refuse(format_args!(
             "a {kind} on QP {:#x} failed with {syndrome:?}: {why}",

@@ -127,30 +127,19 @@ impl Hca {
             .with_opcode(packet.bth.opcode().0)
     }
 
-    pub(crate) fn fail_receive(
-        &mut self,
-        host: &mut dyn Host,
-        qp: &mut Qp,
-        address: u32,
-        syndrome: Syndrome,
-    ) -> Result {
-        let cqe =
-            Cqe::ZERO.with_wqe_address(address).with_opcode(RECEIVE_ERROR).with_syndrome(syndrome);
-        self.complete_on(host, qp, cqe, false)
-    }
-
     /// Flushes what has been posted so far. Nothing tells the card of what is posted later.
     pub(crate) fn flush_receives(&mut self, host: &mut dyn Host, qp: &mut Qp) -> Result {
         if let Some(wqe) = qp.responder.take().and_then(Responder::into_receive) {
-            self.fail_receive(host, qp, wqe.address, Syndrome::FLUSHED)?;
+            self.fail_wqe(host, qp, RECEIVE_ERROR, wqe.address, Syndrome::FLUSHED)?;
         }
         let ReceiveQueue::Own { ring, consumed } = qp.rq else { return Ok(()) };
         let posted = ring.posted_beyond(&self.memory, host, consumed)?;
         qp.rq = ReceiveQueue::Own { ring, consumed: consumed.wrapping_add(posted) };
         (0..posted).try_for_each(|index| {
-            self.fail_receive(
+            self.fail_wqe(
                 host,
                 qp,
+                RECEIVE_ERROR,
                 ring.address(consumed.wrapping_add(index)),
                 Syndrome::FLUSHED,
             )

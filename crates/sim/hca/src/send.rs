@@ -204,18 +204,6 @@ impl Hca {
         self.complete_on(host, qp, cqe.with_byte_count(wqe.data.length() as u32), false)
     }
 
-    pub(crate) fn fail_send(
-        &mut self,
-        host: &mut dyn Host,
-        qp: &mut Qp,
-        address: u32,
-        syndrome: Syndrome,
-    ) -> Result {
-        let cqe =
-            Cqe::ZERO.with_wqe_address(address).with_opcode(SEND_ERROR).with_syndrome(syndrome);
-        self.complete_on(host, qp, cqe, false)
-    }
-
     pub(crate) fn flush_sends(&mut self, host: &mut dyn Host, qp: &mut Qp) -> Result {
         if let Some(mut requester) = qp.requester.take() {
             qp.context.set_next_send_psn(requester.next_psn());
@@ -223,12 +211,14 @@ impl Hca {
             while let Some((wqe, result)) = requester.poll_completion() {
                 match result {
                     Ok(()) => self.complete_send(host, qp, &wqe)?,
-                    Err(error) => self.fail_send(host, qp, wqe.address, syndrome(error))?,
+                    Err(error) => {
+                        self.fail_wqe(host, qp, SEND_ERROR, wqe.address, syndrome(error))?
+                    }
                 }
             }
         }
         while let Some(address) = qp.sq.take() {
-            self.fail_send(host, qp, address, Syndrome::FLUSHED)?;
+            self.fail_wqe(host, qp, SEND_ERROR, address, Syndrome::FLUSHED)?;
         }
         Ok(())
     }

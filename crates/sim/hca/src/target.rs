@@ -1,6 +1,10 @@
 //! What the transport engine does to a QP's queues and to memory.
 
-use ribs_infinihost::{cq::Syndrome, mr::Access, wqe::SendOpcode};
+use ribs_infinihost::{
+    cq::{RECEIVE_ERROR, Syndrome},
+    mr::Access,
+    wqe::SendOpcode,
+};
 use ribs_sim_base::pci::Host;
 use ribs_transport::{self as transport, Atomic, Remote, Target};
 use ribs_wire::packet::Packet;
@@ -156,7 +160,9 @@ impl Target for Session<'_> {
                 let cqe = cqe.with_remote_qpn(self.qp.context.remote_qpn());
                 self.hca.complete_on(self.host, self.qp, cqe, packet.bth.solicited())
             }
-            Err(error) => self.hca.fail_receive(self.host, self.qp, wqe.address, syndrome(error)),
+            Err(error) => {
+                self.hca.fail_wqe(self.host, self.qp, RECEIVE_ERROR, wqe.address, syndrome(error))
+            }
         };
         self.fatal = self.fatal.take().or(result.err());
     }

@@ -1,19 +1,23 @@
 //! Work requests that fail, and the rules of doorbells and completions.
 
 use ribs_infinihost::{
-    cmd::{Opcode, Status},
+    cmd::{Hcr, Opcode, Status},
     cq::{CqContext, Cqe, Syndrome},
     doorbell::{self, Arm, CqDoorbell, Record, RecordType},
     eq::EventType,
     mr::Mpt,
     qp::{QpParams, QpState, Service},
-    wqe::{AtomicSegment, DataSegment, RemoteSegment, SendOpcode},
+    srq::SrqContext,
+    wqe::{AtomicSegment, DataSegment, END_OF_LIST, RemoteSegment, SendOpcode},
 };
 use ribs_wire::smp::{PKeyTable, PortInfo, Smp};
 
 use crate::{
     assert_violation,
-    rig::{CQ, CQ_SIZE, CQN, DATA, ICM, KEY, MPT_TABLE, QKEY, QPS, Rig, data, datagram},
+    rig::{
+        CQ, CQ_SIZE, CQN, DATA, ICM, KEY, MPT_TABLE, PD, QKEY, QPS, Rig, UAR, data, datagram,
+        record_index, wqe_address,
+    },
 };
 
 const SENDER: u32 = QPS[0];
@@ -164,6 +168,42 @@ fn a_resized_cq_keeps_its_indices() {
     send_datagram(&mut rig, data(DATA, 8));
     let entries: [Cqe; 8] = rig.get(moved.start());
     assert_eq!(entries.iter().position(|cqe| !cqe.hardware_owned()), Some(4));
+}
+
+#[test]
+fn an_srq_reports_its_limit_once_and_its_last_wqe() {
+    const SRQN: u32 = 64;
+    let mut rig = Rig::with_qps(Service::UD);
+    let srq = SrqContext::ZERO
+        .with_srqn(SRQN)
+        .with_log_size(3)
+        .with_log_stride(3)
+        .with_lkey(KEY)
+        .with_pd(PD)
+        .with_uar(UAR)
+        .with_record(record_index(RecordType::SRQ, SRQN))
+        .with_wqe_base(wqe_address(RecordType::SRQ, SRQN, 0).into());
+    rig.succeed(Opcode::SW2HW_SRQ, SRQN, &srq);
+    rig.succeed(Opcode::TO_ERR_QP, RECEIVER, &());
+    rig.succeed(Opcode::TO_RST_QP, RECEIVER, &());
+    let params = Rig::params(Service::UD, RECEIVER);
+    let params = params.with_context(params.context().with_has_srq(true).with_srqn(SRQN));
+    rig.succeed(Opcode::RST2INIT_QP, RECEIVER, &params);
+    rig.succeed(Opcode::INIT2RTR_QP, RECEIVER, &params);
+    let list = [data(FAR, 48).0, DataSegment::ZERO.with_lkey(END_OF_LIST).0];
+    for _ in 0..3 {
+        rig.post(RecordType::SRQ, SRQN, SendOpcode::NOP, list.as_flattened());
+    }
+    rig.issue(Hcr::ZERO.with_opcode(Opcode::ARM_SRQ).with_in_modifier(SRQN).with_in_param(2))
+        .unwrap();
+
+    for events in [&[][..], &[EventType::SRQ_LIMIT], &[]] {
+        send_datagram(&mut rig, data(DATA, 8));
+        assert_eq!(outcomes(&mut rig), [(SENDER, None), (RECEIVER, None)]);
+        assert_eq!(event_types(&mut rig), events);
+    }
+    rig.succeed(Opcode::TO_ERR_QP, RECEIVER, &());
+    assert_eq!(event_types(&mut rig), [EventType::SRQ_LAST_WQE]);
 }
 
 #[test]

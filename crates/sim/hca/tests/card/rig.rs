@@ -116,7 +116,7 @@ pub fn datagram(qpn: u32) -> UdSegment {
 }
 
 /// The index of the doorbell record for an object.
-fn record_index(kind: RecordType, number: u32) -> u32 {
+pub fn record_index(kind: RecordType, number: u32) -> u32 {
     u32::from(kind.0) * 2 + number % 2
 }
 
@@ -159,6 +159,8 @@ impl Rig {
             .with_mpt_base(MPT_TABLE)
             .with_log_mpts(5)
             .with_eqpc_base(0xa_0000)
+            .with_srqc_base(0xf_0000)
+            .with_log_srqs(7)
             .with_cqc_base(0xb_0000)
             .with_log_cqs(8)
             .with_eqc_base(0xc_0000)
@@ -358,7 +360,7 @@ impl Rig {
     }
 
     /// Writes a WQE, links it and counts it in the record. Returns the doorbell for a send.
-    fn post(
+    pub fn post(
         &mut self,
         kind: RecordType,
         qpn: u32,
