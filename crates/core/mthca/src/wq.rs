@@ -127,12 +127,8 @@ impl<P: Platform> WorkQueue<P> {
                 if !write(send, slot, position) {
                     return None;
                 }
-                previous.publish::<0>(link(
-                    base + ring.offset(position),
-                    opcode(send),
-                    units(send),
-                    true,
-                ));
+                let address = base + ring.offset(position);
+                previous.publish::<0>(link(address, opcode(send), units(send), true));
                 previous = slot;
                 Some(send.id)
             },
@@ -147,6 +143,17 @@ impl<P: Platform> WorkQueue<P> {
             self.doorbells.ring(doorbell::SEND, announcement.0);
         }
         posted
+    }
+
+    #[inline(always)]
+    fn send_datagrams(&mut self, ring: &Ring<P, DATAGRAM_HEAD>, sends: &[Datagram<'_>]) -> Posted {
+        self.send(
+            ring,
+            sends,
+            DATAGRAM_HEAD / UNIT,
+            #[inline(always)]
+            |send, slot, _| write_datagram(send, slot),
+        )
     }
 }
 
@@ -213,27 +220,20 @@ impl<P: Platform> SendQueue<P> {
     /// A lone send of one segment gets a copy of the code that has no loops to set up.
     #[inline(always)]
     pub fn post(&mut self, sends: &[Datagram<'_>]) -> Posted {
-        match sends {
-            &[one] if one.segments.get().len() == 1 => self.post_usual(&[one]),
+        match (&self.ring, sends) {
+            (SendRing::Datagram(ring), &[one]) if one.segments.get().len() == 1 => {
+                self.queue.send_datagrams(ring, &[one])
+            }
             _ => self.post_batch(sends),
         }
     }
 
     #[inline(never)]
     fn post_batch(&mut self, sends: &[Datagram<'_>]) -> Posted {
-        self.post_usual(sends)
-    }
-
-    #[inline(always)]
-    fn post_usual(&mut self, sends: &[Datagram<'_>]) -> Posted {
         match &self.ring {
-            SendRing::Datagram(ring) if sends.len() <= MAX_BATCH => self.queue.send(
-                ring,
-                sends,
-                DATAGRAM_HEAD / UNIT,
-                #[inline(always)]
-                |send, slot, _| write_datagram(send, slot),
-            ),
+            SendRing::Datagram(ring) if sends.len() <= MAX_BATCH => {
+                self.queue.send_datagrams(ring, sends)
+            }
             _ => self.post_any(sends),
         }
     }
@@ -244,11 +244,7 @@ impl<P: Platform> SendQueue<P> {
         let mut all = Posted { count: 0, status: Status::SUCCESS };
         for batch in sends.chunks(MAX_BATCH) {
             let posted = match &self.ring {
-                SendRing::Datagram(ring) => {
-                    self.queue.send(ring, batch, DATAGRAM_HEAD / UNIT, |send, slot, _| {
-                        write_datagram(send, slot)
-                    })
-                }
+                SendRing::Datagram(ring) => self.queue.send_datagrams(ring, batch),
                 SendRing::Special(ring, headers) => {
                     let extra = NEXT_HEAD / UNIT + EXTRA_SEGMENTS as usize;
                     self.queue
@@ -315,18 +311,18 @@ impl<P: Platform> ReceiveQueue<P> {
     #[inline(always)]
     pub fn post(&mut self, receives: &[Receive<'_>]) -> Posted {
         match receives {
-            &[one] if one.segments.get().len() == 1 => self.post_any(&[one]),
+            &[one] if one.segments.get().len() == 1 => self.post_inline(&[one]),
             _ => self.post_batch(receives),
         }
     }
 
     #[inline(never)]
     fn post_batch(&mut self, receives: &[Receive<'_>]) -> Posted {
-        self.post_any(receives)
+        self.post_inline(receives)
     }
 
     #[inline(always)]
-    fn post_any(&mut self, receives: &[Receive<'_>]) -> Posted {
+    fn post_inline(&mut self, receives: &[Receive<'_>]) -> Posted {
         self.queue.post(
             receives,
             #[inline(always)]
