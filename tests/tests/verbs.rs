@@ -87,7 +87,8 @@ fn exchange(
 
 #[test]
 fn datagrams_arrive_with_any_kind_of_interrupt() -> Result<()> {
-    let setups: [(&str, fn(&Machine)); 4] = [
+    type Prepare = fn(&Machine);
+    let setups: [(&str, Prepare); 4] = [
         ("MSI-X", |_| {}),
         ("MSI-X", |machine| machine.limit_messages(1)),
         ("INTx", |machine| machine.limit_messages(0)),
@@ -322,7 +323,8 @@ fn h1_old_firmware_is_refused_with_both_versions() -> Result<()> {
 
 #[test]
 fn h3_the_test_that_failed_is_named() -> Result<()> {
-    let cases: [(u16, fn(&mut Faults), &str); 3] = [
+    type Inject = fn(&mut Faults);
+    let cases: [(u16, Inject, &str); 3] = [
         (2, |faults| faults.discard_doorbells = true, "the doorbell test failed"),
         (
             2,

@@ -6,7 +6,7 @@
 use alloc::vec::Vec;
 use core::{
     fmt,
-    sync::atomic::{AtomicU32, Ordering},
+    sync::atomic::{AtomicBool, AtomicU32, Ordering},
 };
 
 use ibbus::{EventKind, Status};
@@ -71,6 +71,8 @@ pub struct Eq<P: Platform> {
     ring: EntryRing<P>,
     /// Changed under the lock; interrupt service reads it without.
     consumed: AtomicU32,
+    /// Whether the queue may yet be the cause of an interrupt on the line.
+    armed: AtomicBool,
     /// The CQs that report here, by number. Held while events are handled, so that handlers run
     /// one at a time, and none runs once its CQ has been removed.
     cqs: P::SpinLock<Vec<Option<Arc<Notifier>>>>,
@@ -131,6 +133,7 @@ impl<P: Platform> Events<P> {
 
     /// Has the next event interrupt, or one that is already queued.
     fn arm(&self, eq: &Eq<P>) {
+        eq.armed.store(true, Ordering::Release);
         self.write_bit(self.firmware.eq_arm(), eq.number);
     }
 
@@ -213,7 +216,8 @@ impl<P: Platform> Interrupts<P> {
         let mut ours = message.is_some();
         for (index, eq) in events.queues().into_iter().enumerate() {
             if eq.delivery == delivery && events.chip.is_alive() {
-                ours |= eq.has_events();
+                // Claiming twice would keep another device's routine, and so our DPC, from running.
+                ours |= eq.has_events() && eq.armed.swap(false, Ordering::AcqRel);
                 defer(index);
             }
         }
@@ -270,6 +274,7 @@ impl<P: Platform> Transaction<'_, P> {
             delivery,
             ring,
             consumed: AtomicU32::new(0),
+            armed: AtomicBool::new(true),
             cqs: P::spin_lock(Vec::new()),
         })
     }

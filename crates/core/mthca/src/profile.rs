@@ -15,10 +15,10 @@ use ribs_wire::qp;
 use crate::{EQ_COUNT, Error, Result, mcg, wq};
 
 // The most that the driver asks for, as binary logarithms; the firmware may offer less. Unused
-// contexts cost only address space, but every CQ needs an entry in the completion EQ, and the
-// multicast table is mapped whole.
+// contexts cost only address space, but every CQ needs an entry in the completion EQ, which is
+// contiguous, and the multicast table is mapped whole.
 pub const LOG_QPS: u8 = 14;
-const LOG_CQS: u8 = 14;
+const LOG_CQS: u8 = 11;
 const LOG_EQS: u8 = 5;
 const LOG_PDS: u8 = 15;
 const LOG_MPTS: u8 = 17;

@@ -39,6 +39,7 @@ fn either_card_starts_with_any_interrupts_and_winds_down_without_a_reset() {
         let running = device.start(&passive()).unwrap();
         assert_eq!(device.query_hca().ports, ports.into());
         assert!(machine(|machine| machine.bus.bytes_allocated()) < 10 << 20);
+        assert_eq!(machine(|machine| machine.bus.largest_buffer()), 64 << 10);
         running.stop(&passive());
         let counters = machine(|machine| machine.probe.counters());
         assert_eq!((counters.resets, counters.commands[&Opcode::UNMAP_FA]), (1, 1));

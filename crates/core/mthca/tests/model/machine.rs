@@ -58,6 +58,10 @@ impl Bus {
         self.buffers.values().map(|pages| pages.len() * PAGE_SIZE).sum()
     }
 
+    pub fn largest_buffer(&self) -> usize {
+        self.buffers.values().map(|pages| pages.len() * PAGE_SIZE).max().unwrap_or(0)
+    }
+
     /// The address of the buffer that was allocated last.
     pub fn newest(&self) -> u64 {
         *self.buffers.keys().last().unwrap()
@@ -187,7 +191,9 @@ pub fn run(duration: Duration, done: impl Fn() -> bool) {
             let (interrupts, mut queues) = (interrupts.as_ref(), Vec::new());
             assert!(interrupts.is_some() || cause.is_some(), "nothing serves the asserted line");
             if let Some(interrupts) = interrupts {
-                interrupts.service(cause, |queue| queues.push(queue));
+                assert!(interrupts.service(cause, |queue| queues.push(queue)));
+                // Another device on the line may interrupt before the queues are drained.
+                assert!(cause.is_some() || !interrupts.service(None, |_| {}));
                 queues.into_iter().for_each(|queue| while interrupts.drain(queue) {});
             }
         }
