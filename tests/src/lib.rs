@@ -22,15 +22,25 @@ pub fn checkout(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("tests is a folder in it").join(path)
 }
 
-fn open(folder: &str) -> Vec<Package> {
-    Package::open_all(&checkout(folder))
+/// The folder of the release packages, which is laid out like `dist`.
+pub fn release() -> PathBuf {
+    checkout("target/packages/release")
+}
+
+fn open(folder: &Path) -> Vec<Package> {
+    Package::open_all(folder)
         .unwrap_or_else(|error| panic!("{error}\n`cargo xtask test` builds the packages"))
 }
 
 /// The release packages, by name: `ribs-hca`, then `ribs-ipoib`.
 pub fn packages() -> &'static [Package] {
-    static PACKAGES: LazyLock<Vec<Package>> = LazyLock::new(|| open("dist"));
+    static PACKAGES: LazyLock<Vec<Package>> = LazyLock::new(|| open(&release()));
     &PACKAGES
+}
+
+/// The debug packages, in the same order.
+pub fn debug_packages() -> Vec<Package> {
+    open(&checkout("target/packages/debug"))
 }
 
 /// A world whose one switch has a CA of each model, named `ca0`, `ca1` and so on.

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use ribs_sim_fabric::{CaSpec, Topology};
-use ribs_tests::checkout;
+use ribs_tests::{checkout, release};
 use ribs_wire::Guid;
 use tempfile::TempDir;
 
@@ -42,7 +42,7 @@ fn assert_in_order(mut text: &str, parts: &[&str]) {
 
 /// The zip, unpacked outside the checkout.
 fn unpacked() -> Result<TempDir> {
-    let entries = fs::read_dir(checkout("dist"))?.map(|entry| entry.unwrap().path());
+    let entries = fs::read_dir(release())?.map(|entry| entry.unwrap().path());
     let zips: Vec<_> = entries.filter(|path| path.extension() == Some("zip".as_ref())).collect();
     assert_eq!(zips.len(), 1);
     let folder = TempDir::new()?;
@@ -52,7 +52,7 @@ fn unpacked() -> Result<TempDir> {
 
 #[test]
 fn the_demo_tells_the_whole_story() {
-    let output = success(demo(&checkout("dist"), &[]));
+    let output = success(demo(&release(), &[]));
     for machine in ["alpha", "beta"] {
         let lines = output.lines().filter(|line| line.split_whitespace().nth(1) == Some(machine));
         assert_in_order(
@@ -87,7 +87,7 @@ fn the_demo_tells_the_whole_story() {
 fn tshark_decodes_the_capture() -> Result<()> {
     let folder = TempDir::new()?;
     let capture = folder.path().join("demo.pcap");
-    success(demo(&checkout("dist"), &["--pcap", capture.to_str().unwrap()]));
+    success(demo(&release(), &["--pcap", capture.to_str().unwrap()]));
     let count = |filter: &str| {
         let mut tshark = Command::new("tshark");
         tshark.args(["-n", "-o", "ip.check_checksum:TRUE", "-Y", filter, "-r"]).arg(&capture);
@@ -136,7 +136,7 @@ fn the_demo_runs_on_other_fabrics() -> Result<()> {
         real => eprintln!("{} is absent, so the real fabric is not tried", real.display()),
     }
     for file in files {
-        let output = success(demo(&checkout("dist"), &["--topology", file.to_str().unwrap()]));
+        let output = success(demo(&release(), &["--topology", file.to_str().unwrap()]));
         assert!(output.contains("8000 bytes"));
     }
     Ok(())
@@ -148,7 +148,7 @@ fn a_seed_replays_exactly() -> Result<()> {
     let capture = folder.path().join("demo.pcap");
     let run = |seed| {
         let arguments = ["--seed", seed, "--pcap", capture.to_str().unwrap()];
-        (success(demo(&checkout("dist"), &arguments)), fs::read(&capture).unwrap())
+        (success(demo(&release(), &arguments)), fs::read(&capture).unwrap())
     };
     let first = run("7");
     assert!(first == run("7"));
@@ -201,7 +201,7 @@ fn bad_options_are_refused_and_leave_the_capture_alone() -> Result<()> {
         (["--topology", "absent.topo"], &["absent.topo", "No such file"]),
     ] {
         let arguments = [&arguments[..], &["--pcap", capture.to_str().unwrap()]].concat();
-        assert_refused(demo(&checkout("dist"), &arguments), words);
+        assert_refused(demo(&release(), &arguments), words);
     }
     assert_eq!(fs::read(&capture)?, b"kept");
     assert_refused(demo(folder.path(), &[]), &["holds no package"]);

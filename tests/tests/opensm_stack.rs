@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use ribs_sim::{Options, World};
 use ribs_sim_fabric::Topology;
 use ribs_sim_hca::Model;
-use ribs_tests::{ADDRESSES, checkout, packages, world};
+use ribs_tests::{ADDRESSES, packages, release, world};
 
 const LIMIT: Duration = Duration::from_secs(60);
 
@@ -88,8 +88,7 @@ fn the_diagnostics_get_right_answers_from_ribs_nodes() -> Result<()> {
 #[test]
 fn the_demo_passes_under_opensm() -> Result<()> {
     let mut demo = Command::new(env!("CARGO_BIN_EXE_sim"));
-    let output =
-        demo.args(["demo", "--sm", "opensm", "--packages"]).arg(checkout("dist")).output()?;
+    let output = demo.args(["demo", "--sm", "opensm", "--packages"]).arg(release()).output()?;
     let (stdout, stderr) = (String::from_utf8(output.stdout)?, String::from_utf8(output.stderr)?);
     assert!(output.status.success(), "{stdout}{stderr}");
     assert!(stdout.contains("SUBNET UP") && stdout.contains("reply from"), "{stdout}");

@@ -3,7 +3,8 @@
 use std::{fs, path::Path, process::Command};
 
 use ribs_package::{CERTIFICATE_FILE, Certificate, Package, Signer, rules};
-use ribs_tests::{checkout, packages};
+use ribs_sim::Options;
+use ribs_tests::{ADDRESSES, Pair, debug_packages, packages, release};
 use tempfile::TempDir;
 
 /// Whether osslsigncode, run in `folder`, succeeds.
@@ -25,7 +26,7 @@ fn copy(package: &Package) -> TempDir {
 }
 
 fn trusted() -> Certificate {
-    Certificate::load(&checkout("dist").join(CERTIFICATE_FILE)).unwrap()
+    Certificate::load(&release().join(CERTIFICATE_FILE)).unwrap()
 }
 
 fn change_middle_byte(path: &Path) {
@@ -98,7 +99,7 @@ fn a_changed_or_missing_file_is_refused_by_name() {
 
 #[test]
 fn signed_images_keep_the_rules_and_only_debug_builds_are_marked() {
-    let debug_packages = Package::open_all(&checkout("target/debug-packages")).unwrap();
+    let debug_packages = debug_packages();
     for (packages, debug) in [(packages(), false), (&debug_packages, true)] {
         for package in packages {
             for name in package.inf.files() {
@@ -139,4 +140,17 @@ fn each_rule_catches_its_breach() {
         let error = rules::check(name, &image, &symbols, false).expect_err(cause);
         assert!(error.cause.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn debug_and_release_packages_work_together() -> anyhow::Result<()> {
+    let (debug, release) = (debug_packages(), packages());
+    for mix in [[&debug[0], &debug[1]], [&debug[0], &release[1]], [&release[0], &debug[1]]] {
+        let mut pair = Pair::started(Options::default(), &mix.map(Clone::clone), |_, _| ())?;
+        pair.wait_for_links()?;
+        let [stack, _] = pair.bind();
+        assert!(pair.world.ping(stack, ADDRESSES[1], 8000)?.is_some());
+        pair.world.unload()?;
+    }
+    Ok(())
 }

@@ -138,7 +138,7 @@ fn measure_peer(folder: &Path) -> Result<(Counts, String)> {
 pub fn run() -> Result<()> {
     ensure!(sim::RUNS_HERE, "the benchmark runs only on x86-64 Linux");
     setup::install(&[Purpose::Bench])?;
-    package::refresh(&package::dist(), false)?;
+    package::refresh_for_tests(false)?;
     let (harness, folder) = (build_harness()?, tempfile::tempdir()?);
 
     step("Measuring", "libmthca");

@@ -65,7 +65,7 @@ fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Demo { args } => return sim::demo(&args),
         Task::Test { filter } => test::run(filter.as_deref())?,
-        Task::Package(options) => package::run(&options)?,
+        Task::Package(options) => package::run(options)?,
         Task::Sim { args } => return sim::run(&args),
         Task::Bench => bench::run()?,
         Task::Abi { measurements } => abi::run(&measurements)?,

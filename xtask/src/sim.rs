@@ -19,7 +19,7 @@ pub fn run(args: &[OsString]) -> Result<ExitCode> {
     let purposes = purposes(args);
     setup::install(&purposes)?;
     if purposes.contains(&Purpose::Build) {
-        package::refresh(&package::dist(), false)?;
+        package::refresh_dist()?;
     }
     step("Building", "the simulator");
     host::cargo("run").args(["--package", "ribs-sim", "--"]).args(args).hand_over()
@@ -48,7 +48,7 @@ pub fn demo(args: &[OsString]) -> Result<ExitCode> {
         return run(&[&["demo".into()], args].concat());
     }
     let dist = package::dist();
-    package::refresh(&dist, false)?;
+    package::refresh_dist()?;
     let certificate = dist.join(CERTIFICATE_FILE);
     println!("The simulator runs only on x86-64 Linux. To install the drivers on a Windows test");
     println!("machine that has Secure Boot off, run these as an administrator:\n");

@@ -70,8 +70,8 @@ pub fn run(filter: Option<&str>) -> Result<()> {
         }
     }
 
-    package::refresh(&package::dist(), false)?;
-    package::refresh(&host::target().join("debug-packages"), true)?;
+    package::refresh_for_tests(false)?;
+    package::refresh_for_tests(true)?;
     step("Testing", hosted.join(", "));
     host::cargo("test").arg("--no-fail-fast").args(select(&hosted)).arg("--").args(filter).run()?;
     if !sim::RUNS_HERE {

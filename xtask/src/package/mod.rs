@@ -28,7 +28,7 @@ const ZIP_FILE: &str = "ribs.zip";
 /// The name and contents of a file.
 type File = (String, Vec<u8>);
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Debug, Default, PartialEq)]
 pub struct Options {
     /// Build with debug assertions and overflow checks, and little optimisation
     #[arg(long)]
@@ -41,30 +41,86 @@ pub struct Options {
     key: Option<PathBuf>,
 }
 
+impl Options {
+    fn signer(&self) -> Result<Signer> {
+        match &self.cert {
+            Some(cert) => Ok(Signer::load(cert, self.key.as_ref().unwrap_or(cert))?),
+            None => identity::test_signer(&identity::folder()?),
+        }
+    }
+}
+
+/// How the packages in a folder were made.
+#[derive(Debug, Default, PartialEq)]
+struct Record {
+    fingerprint: String,
+    options: Options,
+}
+
+impl Record {
+    fn file(folder: &Path) -> PathBuf {
+        records().join(folder.file_name().unwrap_or_default())
+    }
+
+    /// A line each for the fingerprint, the profile, the certificate and the key.
+    fn text(&self) -> Result<String> {
+        let Options { debug, cert, key } = &self.options;
+        let path = |path: &Option<PathBuf>| path.as_ref().map(std::path::absolute).transpose();
+        let [cert, key] = [path(cert)?, path(key)?].map(Option::unwrap_or_default);
+        Ok(format!("{}\n{debug}\n{}\n{}\n", self.fingerprint, cert.display(), key.display()))
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let [fingerprint, debug, cert, key] = text.lines().collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let [cert, key] = [cert, key].map(|path| (!path.is_empty()).then(|| path.into()));
+        let options = Options { debug: debug.parse().ok()?, cert, key };
+        Some(Self { fingerprint: fingerprint.into(), options })
+    }
+
+    /// `None` if the packages are gone, or were not made here.
+    fn of(folder: &Path) -> Option<Self> {
+        let text = fs::read_to_string(Self::file(folder)).ok()?;
+        Self::parse(&text).filter(|_| folder.join(ZIP_FILE).exists())
+    }
+}
+
 pub fn dist() -> PathBuf {
     host::root().join("dist")
 }
 
 /// Writes `dist/` anew, with a higher version than any before.
-pub fn run(options: &Options) -> Result<()> {
-    let signer = match &options.cert {
-        Some(cert) => Signer::load(cert, options.key.as_ref().unwrap_or(cert))?,
-        None => identity::test_signer(&identity::folder()?)?,
-    };
-    let _lock = host::lock(&records())?;
-    write(&build(options.debug)?, &signer, &dist())
+pub fn run(options: Options) -> Result<()> {
+    update(&dist(), Record { fingerprint: String::new(), options })
 }
 
-/// Writes test-signed packages to `folder`, unless it holds intact ones of the current drivers.
-pub fn refresh(folder: &Path, debug: bool) -> Result<()> {
-    let signer = identity::test_signer(&identity::folder()?)?;
+/// Writes `dist/` again, with the options that it was last written with, if its sources have changed.
+pub fn refresh_dist() -> Result<()> {
+    update(&dist(), Record::of(&dist()).unwrap_or_default())
+}
+
+/// Brings the packages that tests and benchmarks run up to date. They are kept out of `dist/`, which
+/// is the user's.
+pub fn refresh_for_tests(debug: bool) -> Result<()> {
+    let folder = host::target().join("packages").join(if debug { "debug" } else { "release" });
+    let Record { fingerprint, .. } = Record::of(&folder).unwrap_or_default();
+    update(&folder, Record { fingerprint, options: Options { debug, ..Options::default() } })
+}
+
+/// Builds as `last` says, and writes the packages unless they would have its fingerprint.
+fn update(folder: &Path, last: Record) -> Result<()> {
+    let signer = last.options.signer()?;
     let _lock = host::lock(&records())?;
-    let sources = build(debug)?;
-    let recorded = fs::read_to_string(record(folder)).ok();
-    if recorded.is_some() && recorded == fingerprint(&sources, &signer, folder).ok() {
-        return Ok(());
+    let sources = build(last.options.debug)?;
+    let fingerprint = fingerprint(&sources, &signer)?;
+    if fingerprint != last.fingerprint {
+        // Packages that are half written must not pass for current ones.
+        host::write(&Record::file(folder), "")?;
+        write(&sources, &signer, folder)?;
+        host::write(&Record::file(folder), Record { fingerprint, ..last }.text()?)?;
     }
-    write(&sources, &signer, folder)
+    Ok(())
 }
 
 /// All that goes into one package.
@@ -136,7 +192,6 @@ fn write(sources: &[Source], signer: &Signer, folder: &Path) -> Result<()> {
     for source in sources {
         Package::open(&folder.join(&source.name), signer.certificate())?;
     }
-    host::write(&record(folder), fingerprint(sources, signer, folder)?)?;
     step("Packaged", folder.display());
     Ok(())
 }
@@ -168,25 +223,27 @@ fn records() -> PathBuf {
     host::target().join("packaged")
 }
 
-/// The file that holds the fingerprint of the packages in `folder`.
-fn record(folder: &Path) -> PathBuf {
-    records().join(folder.file_name().unwrap_or_default())
-}
-
-/// Changes when anything that the packages are made from does, or any of their files.
-fn fingerprint(sources: &[Source], signer: &Signer, folder: &Path) -> Result<String> {
+/// Changes when anything that packages are made from does.
+fn fingerprint(sources: &[Source], signer: &Signer) -> Result<String> {
     let mut hasher = DefaultHasher::new();
     (sources, signer.certificate().to_der()).hash(&mut hasher);
     std::env::current_exe()?.metadata()?.modified()?.hash(&mut hasher);
-    for file in host::files(folder)? {
-        (&file, host::read_bytes(&folder.join(&file))?).hash(&mut hasher);
-    }
     Ok(format!("{:016x}", hasher.finish()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_record_keeps_the_users_options() {
+        let cert = Some(std::path::absolute("my keys/mine.pem").unwrap());
+        for options in [Options::default(), Options { debug: true, cert, key: None }] {
+            let record = Record { fingerprint: "00ff".into(), options };
+            assert_eq!(Record::parse(&record.text().unwrap()), Some(record));
+        }
+        assert_eq!(Record::parse(""), None);
+    }
 
     #[test]
     fn stamping_changes_only_the_version_and_the_line_ends() {
