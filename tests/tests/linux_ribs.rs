@@ -10,7 +10,7 @@ use linux::Shell;
 use ribs_sim::{MachineId, Options, StackId, World, ping_live};
 use ribs_sim_hca::Model;
 use ribs_sim_qemu::{Guest, Live, ipoib_script};
-use ribs_tests::{ADDRESSES, checkout, packages};
+use ribs_tests::{ADDRESSES, packages, release};
 
 const GUEST: usize = 0;
 /// What fills an IPoIB datagram of 2044 bytes.
@@ -133,8 +133,7 @@ fn the_command_passes_on_output_and_status() {
     let script = r#"ping -c 1 -w 60 192.0.2.1 >&2 && ping -c 1 -w 60 192.0.2.3 >&2; printf '%s\n' "$0"; exit 7"#;
     let word = "it's $HOME; `x` \\";
     let mut sim = Command::new(env!("CARGO_BIN_EXE_sim"));
-    sim.current_dir(checkout("")).args([
-        "linux",
+    sim.args(["linux", "--packages"]).arg(release()).args([
         "--peer",
         "echo from the peer",
         "--",
