@@ -1,6 +1,6 @@
 //! The adapter's thread, which follows the port and the broadcast group and makes the queues.
 
-use core::time::Duration;
+use core::{mem, time::Duration};
 
 use ibbus::{
     Status,
@@ -8,6 +8,7 @@ use ibbus::{
     verbs::{Pd, Qp, QpCapacity, QpChange, QpKind, QpRequest, QpState},
 };
 use ribs_ipoib::{Attachment, Link, Outage, Request};
+use ribs_ndis::SendStatus;
 use ribs_wdm::{Dispatch, Passive, info, time, warn};
 use ribs_wire::{Gid, ipoib::Mac};
 use triomphe::Arc;
@@ -58,10 +59,20 @@ pub struct Control {
     reported: Option<Result<(Group, Place), Outage>>,
     /// When to look for a stall, and the oldest send at the last look.
     watch: (Duration, Option<u64>),
+    /// Sends were waiting for a path at the last look.
+    was_holding: bool,
+    /// NDIS may think that the link is up.
+    seems_up: bool,
 }
 
 impl Control {
-    pub fn new(listener: Listener, edge: upper::Interface, settings: Settings, mac: Mac) -> Self {
+    pub fn new(
+        listener: Listener,
+        edge: upper::Interface,
+        settings: Settings,
+        mac: Mac,
+        waking: bool,
+    ) -> Self {
         Self {
             mgid: Gid::ipoib_broadcast(edge.pkey()),
             port: listener.port.clone(),
@@ -75,13 +86,15 @@ impl Control {
             endpoint: None,
             reported: None,
             watch: (Duration::ZERO, None),
+            was_holding: false,
+            seems_up: waking,
         }
     }
 
-    /// Returns once the port is stopped, without waiting for the fabric.
+    /// Returns once the port is stopped or asleep, without waiting for the fabric.
     pub fn run(mut self, passive: &Passive) {
         while let Some(Some(mail)) =
-            self.port.with(|state, _| (!state.stopped).then(|| state.mail.collect()))
+            self.port.with(|state, _| state.is_active().then(|| state.mail.collect()))
         {
             if mail.overloaded {
                 let port = &self.port;
@@ -114,7 +127,18 @@ impl Control {
             }
         }
         self.destroy_queues(passive);
-        drop(self.port.with(|state, _| state.client.take()));
+        drop(self.port.with(|state, _| {
+            state.client.as_ref()?.cancel(GROUP_TOKEN);
+            state.client.take_if(|_| state.stopped)
+        }));
+    }
+
+    /// NDIS takes no news of the link during a halt or a sleep.
+    fn indicate_link(&mut self, speed: Option<u64>) {
+        let news = mem::replace(&mut self.seems_up, speed.is_some()) || speed.is_some();
+        if news && self.port.with(|state, _| state.is_active()) == Some(true) {
+            self.port.adapter().indicate_link(speed);
+        }
     }
 
     fn client<R>(&self, call: impl FnOnce(&Client) -> ibbus::Result<R> + Send) -> ibbus::Result<R> {
@@ -161,9 +185,21 @@ impl Control {
         if now < due {
             return None;
         }
+        self.expire_held_sends();
         let oldest = self.port.with(|state, _| state.sender.ring.oldest()).flatten();
         self.watch = (now.saturating_add(STALL), oldest);
         (oldest.is_some() && oldest == before).then_some(Status::TIMEOUT)
+    }
+
+    /// A path query may last for minutes, but Driver Verifier allows a send 22 s.
+    fn expire_held_sends(&mut self) {
+        let was_holding = self.was_holding;
+        let holding = self.port.with(|state, done| {
+            let refuse = |list| state.sender.refuse(list, SendStatus::Failure, done);
+            state.interface.neighbours.release(|_| was_holding, refuse);
+            state.interface.neighbours.is_holding()
+        });
+        self.was_holding = holding == Some(true);
     }
 
     fn fail(&mut self, passive: &Passive, status: Status, now: Duration) {
@@ -183,7 +219,7 @@ impl Control {
                 let qpn = self.bring_up(passive, &group)?;
                 let (lid, mtu) = (port.lid, group.path.mtu);
                 info!("port {number} ({mac}): joined {mgid} as LID {lid}, QPN {qpn:#x}, MTU {mtu}");
-                self.port.adapter().indicate_link(Some(u64::from(port.rate) * 1_000_000));
+                self.indicate_link(Some(u64::from(port.rate) * 1_000_000));
             }
             Err(outage) => {
                 self.bring_down();
@@ -198,9 +234,7 @@ impl Control {
                     // A lenient subnet manager may have let the port in.
                     _ = self.client(|client| client.leave(number, &mgid.0));
                 }
-                if matches!(self.reported, Some(Ok(_))) {
-                    self.port.adapter().indicate_link(None);
-                }
+                self.indicate_link(None);
             }
         }
         self.reported = Some(state);

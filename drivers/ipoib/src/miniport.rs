@@ -1,6 +1,6 @@
 //! The adapter, as NDIS sees it.
 
-use core::{ffi::CStr, task::Poll};
+use core::{ffi::CStr, mem, task::Poll};
 
 use ibbus::upper;
 use ribs_ipoib::{Filter, Interface, mac_of};
@@ -45,6 +45,16 @@ const fn version(part: &str) -> u8 {
     }
 }
 
+impl Ipoib {
+    fn spawn_control(&self, passive: &Passive, waking: bool) -> Result {
+        let (listener, edge) = (self.listener.clone(), self.edge.clone());
+        let control = Control::new(listener, edge, self.settings, self.mac, waking);
+        let thread = Thread::spawn(passive, |passive| control.run(passive))?;
+        self.control.with(|control| *control = Some(thread));
+        Ok(())
+    }
+}
+
 impl Miniport for Ipoib {
     const NAME: &CStr = c"ribs IP over InfiniBand";
     const VERSION: (u8, u8) =
@@ -72,17 +82,28 @@ impl Miniport for Ipoib {
             Interface::new(guid, pkey)?,
             Sender::new(Ring::new(passive, edge.hca(), settings.sends, largest, ready)?),
             Receiver::new(passive, edge.hca(), port.adapter(), settings.receives, largest)?,
-        ));
+        )?);
         let (mtu, control) = (SpinLock::new(USUAL_MTU), SpinLock::new(None));
         Ok(Self { port, listener, edge, settings, mac, mtu, control })
     }
 
     fn start(&self, passive: &Passive) -> Result {
-        let control =
-            Control::new(self.listener.clone(), self.edge.clone(), self.settings, self.mac);
-        let thread = Thread::spawn(passive, |passive| control.run(passive))?;
-        self.control.with(|control| *control = Some(thread));
-        Ok(())
+        self.spawn_control(passive, false)
+    }
+
+    fn set_power(&self, passive: &Passive, on: bool) {
+        let was_asleep = self.port.with(|state, _| {
+            state.mail.post().port_changed = true;
+            mem::replace(&mut state.asleep, !on)
+        });
+        if !on {
+            drop(self.control.with(Option::take));
+        } else if was_asleep == Some(true)
+            && let Err(status) = self.spawn_control(passive, true)
+        {
+            error!("cannot wake the adapter: {status}");
+            self.port.adapter().indicate_link(None);
+        }
     }
 
     fn stop(&self, _: &Passive) {

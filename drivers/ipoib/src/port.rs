@@ -1,5 +1,6 @@
 //! The lock around an adapter's [`State`], and the calls to NDIS that have to be made outside it.
 
+use alloc::boxed::Box;
 use core::{
     mem,
     sync::atomic::{AtomicUsize, Ordering},
@@ -19,7 +20,7 @@ const BATCHES_AT_ONCE: usize = 8;
 pub struct Port {
     adapter: Adapter,
     /// Holds callbacks that refer to the port, so it has to be closed.
-    state: SpinLock<Option<State>>,
+    state: SpinLock<Option<Box<State>>>,
     /// What a pause waits for: one while the adapter runs, and one for each send, indicated frame
     /// and indication that is under way. It grows only under the lock, while the adapter runs.
     busy: AtomicUsize,
@@ -37,7 +38,7 @@ impl Port {
         &self.adapter
     }
 
-    pub fn open(&self, state: State) {
+    pub fn open(&self, state: Box<State>) {
         self.state.with(|slot| *slot = Some(state));
     }
 

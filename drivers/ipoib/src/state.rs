@@ -1,5 +1,6 @@
 //! Everything that an adapter's lock covers. Nothing here blocks or calls NDIS.
 
+use alloc::boxed::Box;
 use core::mem;
 
 use ibbus::{
@@ -9,7 +10,7 @@ use ibbus::{
 };
 use ribs_ipoib::{Interface, PathQuery};
 use ribs_ndis::{Chain, Completed, ReceiveList, SendList, SendStatus, Statistics};
-use ribs_wdm::{debug, time};
+use ribs_wdm::{Result, boxed, debug, time};
 
 use crate::{receive::Receiver, send::Sender};
 
@@ -83,6 +84,7 @@ pub struct State {
     /// Between a restart and a pause.
     pub running: bool,
     pub stopped: bool,
+    pub asleep: bool,
     /// Some processor is working through the CQ.
     pub polling: bool,
     /// A mapping or a path that sends were waiting for has come.
@@ -102,6 +104,8 @@ pub struct State {
 }
 
 impl State {
+    /// Not inlined, so that its large frame is off the stack while the HCA is called.
+    #[inline(never)]
     pub fn new(
         edge: &upper::Interface,
         client: Client,
@@ -109,13 +113,14 @@ impl State {
         interface: Interface<SendList>,
         sender: Sender,
         receiver: Receiver,
-    ) -> Self {
+    ) -> Result<Box<Self>> {
         let mut mail = Mailbox::default();
         mail.post().port_changed = true;
         let (port, pkey) = (edge.port(), edge.pkey());
-        Self {
+        boxed(Self {
             running: false,
             stopped: false,
+            asleep: false,
             polling: false,
             unblocked: false,
             hca_lost: false,
@@ -128,7 +133,12 @@ impl State {
             receiver,
             path_request: PathRequest { port, pkey, patience, ..PathRequest::default() },
             completions: [Completion::default(); BATCH],
-        }
+        })
+    }
+
+    /// Whether the adapter's thread should run.
+    pub fn is_active(&self) -> bool {
+        !self.stopped && !self.asleep
     }
 
     pub fn statistics(&self) -> Statistics {

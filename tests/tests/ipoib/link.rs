@@ -158,14 +158,15 @@ fn a_halt_does_not_wait_for_a_join_that_is_never_answered() -> Result<()> {
 
 #[test]
 fn a_pause_does_not_wait_for_a_path_that_is_never_found() -> Result<()> {
-    let mut rig = Rig::started(Options::default(), &[])?;
+    let mut rig = Rig::started(Options::default(), &["SaTimeout=60000"])?;
     rig.0.wait_for_links()?;
     rig.send(BETA, [rig.arp_request(BETA)])?;
     rig.world().fabric.set_manager(None);
+    let start = rig.world().clock.now();
     let abandoned = rig.send(ALPHA, rig.packets(3, MTU))?;
     assert_eq!(abandoned, [NDIS_STATUS_FAILURE; 3]);
+    assert!(rig.world().clock.now() - start < Duration::from_secs(11));
 
-    rig.world().run_for(Duration::from_secs(1))?;
     let sent = rig.adapter(ALPHA).send(rig.packets(3, MTU));
     rig.world().run_for(MOMENT)?;
     let pause = rig.adapter(ALPHA).pause();
@@ -196,6 +197,25 @@ fn a_lost_card_gives_its_sends_back() -> Result<()> {
     wait_for_loss(&mut rig, ALPHA)?;
     assert!(rig.logged(ALPHA, "disconnected: the HCA is not usable") > 0);
     rig.world().unload()
+}
+
+#[test]
+fn an_adapter_without_power_is_still_and_joins_again_on_waking() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &[])?;
+    let state = |name| (ribs_wdk_abi::constant(name) as u32).to_le_bytes();
+    let pause = rig.adapter(BETA).pause();
+    rig.world().finish(&pause)?;
+    rig.set(BETA, "OID_PNP_SET_POWER", &state("NdisDeviceStateD3"))?;
+    let (requests, card) = (watch_requests(&mut rig, Verdict::Pass), rig.0.cards[BETA].guid);
+    rig.world().fabric.set_plugged(card, 1, true);
+    rig.world().run_for(Duration::from_secs(15))?;
+    assert_eq!((requests.get(), rig.adapter(BETA).link().connected), (0, true));
+
+    rig.set(BETA, "OID_PNP_SET_POWER", &state("NdisDeviceStateD0"))?;
+    let restart = rig.adapter(BETA).restart();
+    rig.world().finish(&restart)?;
+    rig.world().run_for(MOMENT)?;
+    rig.ping_and_unload()
 }
 
 fn restart_card(rig: &mut Rig, side: usize) -> Result<()> {

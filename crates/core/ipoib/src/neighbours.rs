@@ -255,6 +255,10 @@ impl<P> Neighbours<P> {
         }
     }
 
+    pub fn is_holding(&self) -> bool {
+        !self.held.is_empty()
+    }
+
     /// Passes the held packets that `chosen` picks to `take`, oldest first.
     pub fn release(&mut self, mut chosen: impl FnMut(&P) -> bool, take: impl FnMut(P)) {
         self.release_where(|_, packet| chosen(packet), take);

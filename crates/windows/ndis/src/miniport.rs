@@ -26,8 +26,8 @@ ribs_wdk_abi::constants! {
         NDIS_STATUS_NOT_ACCEPTED;
 }
 
-/// One adapter. It starts out paused. NDIS halts it, also before the machine sleeps, by dropping it
-/// at `PASSIVE_LEVEL` while it is paused.
+/// One adapter. It starts out paused. NDIS halts it by dropping it, at `PASSIVE_LEVEL`, while it is
+/// paused.
 pub trait Miniport: Sync + Sized + 'static {
     /// The vendor's description of the adapter.
     const NAME: &CStr;
@@ -42,6 +42,9 @@ pub trait Miniport: Sync + Sized + 'static {
     fn start(&self, passive: &Passive) -> Result;
     /// The device has been removed, or the machine is shutting down.
     fn stop(&self, passive: &Passive);
+    /// Around a sleep for which NDIS pauses the adapter and does not halt it. Without power, the
+    /// adapter must be still and indicate nothing.
+    fn set_power(&self, passive: &Passive, on: bool);
     /// Whether [`Self::stop`] has been called.
     fn is_stopped(&self) -> bool;
 
@@ -197,7 +200,8 @@ unsafe extern "system" fn oid_request<M: Miniport>(
     let outcome = if query {
         oid::query(miniport, request.Oid, buffer)
     } else {
-        oid::set(miniport, request.Oid, buffer)
+        // SAFETY: NDIS makes these requests at PASSIVE_LEVEL.
+        oid::set(&unsafe { Passive::assume() }, miniport, request.Oid, buffer)
     };
     let (status, used, needed) = match outcome {
         Ok(used) => (NDIS_STATUS_SUCCESS, used, 0),

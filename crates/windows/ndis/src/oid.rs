@@ -1,12 +1,13 @@
 //! The OIDs that every Ethernet miniport answers. NDIS answers the others from the attributes.
 
+use ribs_wdm::Passive;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::miniport::Miniport;
 use crate::sys::{NDIS_INTERRUPT_MODERATION_PARAMETERS, NDIS_LINK_PARAMETERS, header};
 
 ribs_wdk_abi::constants! {
-    u32: NdisHardwareStatusReady, NdisInterruptModerationNotSupported,
+    u32: NdisDeviceStateD0, NdisHardwareStatusReady, NdisInterruptModerationNotSupported,
         NDIS_PACKET_TYPE_DIRECTED, NDIS_PACKET_TYPE_MULTICAST, NDIS_PACKET_TYPE_ALL_MULTICAST,
         NDIS_PACKET_TYPE_BROADCAST, NDIS_PACKET_TYPE_PROMISCUOUS,
         NDIS_LINK_STATE_XMIT_LINK_SPEED_AUTO_NEGOTIATED,
@@ -102,7 +103,12 @@ pub(crate) fn query<M: Miniport>(miniport: &M, oid: u32, buffer: &mut [u8]) -> O
     }
 }
 
-pub(crate) fn set<M: Miniport>(miniport: &M, oid: u32, buffer: &[u8]) -> Outcome {
+pub(crate) fn set<M: Miniport>(
+    passive: &Passive,
+    miniport: &M,
+    oid: u32,
+    buffer: &[u8],
+) -> Outcome {
     match oid {
         OID_GEN_CURRENT_PACKET_FILTER => {
             let Some(filter) = PacketFilter::from_bits(argument(buffer)?) else {
@@ -122,9 +128,11 @@ pub(crate) fn set<M: Miniport>(miniport: &M, oid: u32, buffer: &[u8]) -> Outcome
                 Ok(buffer.len())
             }
         },
-        // Whole frames are always indicated, and NDIS halts the adapter before it powers down.
-        OID_GEN_CURRENT_LOOKAHEAD | OID_PNP_SET_POWER => {
-            argument::<u32>(buffer).map(|_| size_of::<u32>())
+        // Whole frames are always indicated.
+        OID_GEN_CURRENT_LOOKAHEAD => argument::<u32>(buffer).map(|_| size_of::<u32>()),
+        OID_PNP_SET_POWER => {
+            miniport.set_power(passive, argument::<u32>(buffer)? == NdisDeviceStateD0);
+            Ok(size_of::<u32>())
         }
         OID_GEN_LINK_PARAMETERS => {
             let parameters: NDIS_LINK_PARAMETERS = argument(buffer)?;
