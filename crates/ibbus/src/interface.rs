@@ -72,7 +72,9 @@ pub trait Edge: Copy {
     /// The newest version, which is the one that this crate declares. The first is 1.
     const VERSION: u16;
 
-    /// How many bytes of the table a query for `version` gets, given room for `size`.
+    /// How many bytes of the table a query for `version` gets, given room for `size`. Only for
+    /// `ibbus.sys` itself.
+    #[doc(hidden)]
     fn served_size(version: u16, size: u16) -> Result<usize> {
         check_table::<Self>(Self::VERSION, version, size)?;
         Ok(size_of::<Self>())

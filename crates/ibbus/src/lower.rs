@@ -19,7 +19,7 @@ pub const GUID_IB_CL_INTERFACE: Guid = Guid::from_u128(0xe8a84103_2137_419f_8bfc
 /// The historic spelling of [`GUID_IB_CL_INTERFACE`].
 pub const GUID_IB_CI_INTERFACE: Guid = GUID_IB_CL_INTERFACE;
 
-/// What ibbus offers an HCA driver.
+/// What ibbus offers an HCA driver. Later versions add members, so get one only by a query.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct ClInterface {
@@ -124,7 +124,8 @@ impl<P> Drop for Registration<P> {
     }
 }
 
-/// A registered HCA, as ibbus holds it.
+/// A registered HCA, as ibbus holds it. Only for `ibbus.sys` itself.
+#[doc(hidden)]
 #[derive(Clone)]
 pub struct RegisteredHca {
     table: HcaRegistration,

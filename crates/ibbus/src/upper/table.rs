@@ -6,12 +6,19 @@ use crate::{Edge, Event, Gid, Guid, Handle, InterfaceHeader, Mad, Status, verbs:
 /// Identifies [`AlInterface`].
 pub const GUID_IB_AL_INTERFACE: Guid = Guid::from_u128(0x3e790822_ee5f_49a1_8781_72203a9e9753);
 
-/// What ibbus offers a client.
+/// What ibbus offers a client. Later versions add members, so get one only by a query.
 ///
 /// A request that is accepted ends in exactly one callback, with the `token` that the client chose
 /// for it; one that is refused has none. Apart from `open` and `close`, the functions run at up to
 /// DISPATCH_LEVEL, never block and never call back, so they may be called under the client's locks
 /// and from its callbacks.
+///
+/// A request on QP1 ends as [`Status::PORT_NOT_ACTIVE`] when its port goes down. The subnet
+/// administrator's answers map to [`Status::NOT_FOUND`] for an unknown GID or group, and to
+/// [`Status::BUSY`] if it is still busy at the last attempt.
+///
+/// An HCA has up to 256 clients, each with up to 512 requests and 1,024 memberships. Only the first
+/// 128 entries of a P_Key table are searched.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct AlInterface {
@@ -105,7 +112,8 @@ impl ClientCallbacks {
     ///
     /// # Safety
     ///
-    /// The table is as long as it says.
+    /// The table is as long as it says. Only for `ibbus.sys` itself.
+    #[doc(hidden)]
     pub unsafe fn read(table: *const Self) -> crate::Result<Self> {
         // SAFETY: the table is read past its size and version only once those have been checked.
         unsafe {

@@ -159,7 +159,8 @@ open_enum! {
         /// Sends can be posted. From Ready to Receive, from itself, or after a failed send, which
         /// flushes the send queue alone.
         READY_TO_SEND = 3,
-        /// Every request completes as flushed. From any state but Reset.
+        /// Every request completes as flushed, and new receives may be refused. From any state but
+        /// Reset.
         ERROR = 4,
     }
 }
