@@ -57,7 +57,7 @@ impl Pair {
         let mut fabric = Fabric::new(&clock, &trace, &topology, Some(ManagerConfig::default()));
         let plugged = topology.cas().map(|node| {
             let hca = Hca::new(Config::new(node), &clock, &trace, &mut fabric);
-            (hca.probe(), Guest::boot(&image, &node.name, hca).unwrap())
+            (hca.probe(), Guest::boot(&linux::qemu(), &image, &node.name, hca).unwrap())
         });
         let (probes, guests) = plugged.unzip();
         Self { live: Live::new(&clock, fabric, guests), trace, probes }

@@ -33,7 +33,9 @@ impl Neighbours {
         let machine = world.add_machine("alpha", packages());
         world.plug(machine, 0, |_| ()).unwrap();
         let stack = world.bind(machine, "ib0", ADDRESSES[0]);
-        let guest = Guest::boot(&image, "linux", world.make_card(1, |_| ()).unwrap().1).unwrap();
+        let guest =
+            Guest::boot(&linux::qemu(), &image, "linux", world.make_card(1, |_| ()).unwrap().1)
+                .unwrap();
         Self { live: Live::new(&world.clock.clone(), world, vec![guest]), machine, stack }
     }
 

@@ -69,7 +69,6 @@ const NEEDS: &[Need] = {
         Need { name: "valgrind", purpose: Bench, probe: Program, apt: "valgrind", dnf: "valgrind valgrind-devel", winget: "" },
         Need { name: "gcc", purpose: Bench, probe: Program, apt: "gcc", dnf: "gcc", winget: "" },
         Need { name: "libibverbs", purpose: Bench, probe: File("/usr/include/infiniband/verbs.h"), apt: "libibverbs-dev", dnf: "rdma-core-devel", winget: "" },
-        Need { name: "qemu-system-x86_64", purpose: Linux, probe: Program, apt: "qemu-system-x86", dnf: "", winget: "" },
         Need { name: "lsmod", purpose: Linux, probe: Program, apt: "kmod", dnf: "", winget: "" },
         Need { name: "xz", purpose: Linux, probe: Program, apt: "xz-utils", dnf: "", winget: "" },
         Need { name: "ip", purpose: Linux, probe: Program, apt: "iproute2", dnf: "", winget: "" },
@@ -112,7 +111,7 @@ impl Manager {
     /// The command that installs `needs`, word by word.
     fn install(self, needs: &[&Need]) -> Vec<&'static str> {
         let command = match self {
-            Self::Apt => "apt-get install -y --no-install-recommends",
+            Self::Apt => "apt-get install -y --no-remove --no-install-recommends",
             Self::Dnf => "dnf install -y",
             Self::Winget => "winget install --exact",
         };
@@ -226,7 +225,7 @@ mod tests {
     fn advice_names_the_need_and_each_systems_package() {
         let libclang = NEEDS.iter().find(|need| need.name == "libclang").unwrap();
         for (manager, command) in [
-            (Manager::Apt, "apt-get install -y --no-install-recommends libclang-dev"),
+            (Manager::Apt, "apt-get install -y --no-remove --no-install-recommends libclang-dev"),
             (Manager::Dnf, "dnf install -y clang-devel"),
             (Manager::Winget, "\n    winget install --exact LLVM.LLVM"),
         ] {

@@ -2,10 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use ribs_sim_qemu::{Image, Job, Live, Surroundings};
+use ribs_sim_qemu::{Image, Job, Live, Qemu, Surroundings};
 
 /// Generous, as an emulated guest on a busy host is slow.
 const LIMIT: Duration = Duration::from_secs(240);
+
+pub fn qemu() -> Qemu {
+    Qemu::find(None, || eprintln!("unpacking QEMU")).unwrap()
+}
 
 pub fn image() -> Image {
     Image::cached(|| eprintln!("building the Linux guest")).unwrap()

@@ -18,6 +18,7 @@ use crate::{
     demo::Demo,
     linux::{self, Linux},
     load::{self, Load},
+    qemu::{self, Hosted},
 };
 
 /// Runs the signed ribs driver packages on simulated machines and a simulated InfiniBand fabric.
@@ -41,6 +42,11 @@ enum Command {
     /// The guest's ib0 is 192.0.2.2. The ribs machine is 192.0.2.1, and answers ping, and TCP and UDP
     /// echo on port 7. The command's output and exit status are passed on.
     Linux(linux::Arguments),
+    /// Plug a simulated card into your own QEMU machine, on a fabric with one ribs machine
+    ///
+    /// The ribs machine is 192.0.2.1/24, and answers ping, and TCP and UDP echo on port 7. QEMU has
+    /// the terminal, and its exit status is passed on.
+    Qemu(qemu::Arguments),
 }
 
 /// The options that describe a simulation.
@@ -141,6 +147,9 @@ pub fn main() -> ExitCode {
             .and_then(|it| it.run().map(|()| 0).map_err(failed)),
         Command::Linux(arguments) => {
             Linux::new(&arguments).map_err(bad_input).and_then(|it| it.run().map_err(failed))
+        }
+        Command::Qemu(arguments) => {
+            Hosted::new(&arguments).map_err(bad_input).and_then(|it| it.run().map_err(failed))
         }
     };
     match status {

@@ -81,7 +81,7 @@ pub(crate) fn connected_name(world: &World, machine: MachineId) -> Option<&'stat
 }
 
 /// Waits for one.
-fn connected_adapter(world: &mut World, machine: MachineId) -> Result<String> {
+pub(crate) fn connected_adapter(world: &mut World, machine: MachineId) -> Result<String> {
     let found = world.run_until(LINK_LIMIT, |world| connected_name(world, machine))?;
     let name = world[machine].name();
     found

@@ -10,6 +10,7 @@ mod ip;
 mod linux;
 mod live;
 mod load;
+mod qemu;
 mod traffic;
 mod world;
 

@@ -11,12 +11,12 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use ribs_sim_hca::{Hca, Model};
-use ribs_sim_qemu::{Guest, Image, Live, ipoib_script};
+use ribs_sim_qemu::{Guest, Image, Live, Qemu, ipoib_script};
 
-use crate::{MachineId, World, cli::Setup, demo::connected_name};
+use crate::{MachineId, World, cli::Setup, demo::connected_name, qemu::Choice};
 
-const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-const MACHINE: (&str, Model) = ("alpha", Model::Ex);
+pub(crate) const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+pub(crate) const MACHINE: (&str, Model) = ("alpha", Model::Ex);
 /// The guests, whose addresses follow the machine's.
 const GUESTS: [(&str, Model); 2] = [("linux", Model::Lx), ("peer", Model::Ex)];
 const BOOT_LIMIT: Duration = Duration::from_secs(600);
@@ -28,6 +28,8 @@ const RELAY_INTERVAL: Duration = Duration::from_millis(50);
 pub(crate) struct Arguments {
     #[command(flatten)]
     setup: Setup,
+    #[command(flatten)]
+    qemu: Choice,
     /// Add a second guest, 192.0.2.3, that runs this shell script; its output goes to standard error
     #[arg(long, value_name = "SCRIPT")]
     peer: Option<OsString>,
@@ -37,6 +39,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) struct Linux {
+    qemu: Qemu,
     world: World,
     machine: MachineId,
     cards: Vec<Hca>,
@@ -46,25 +49,28 @@ pub(crate) struct Linux {
 
 impl Linux {
     /// An error is a fault of the input.
-    pub fn new(Arguments { setup, peer, command }: &Arguments) -> Result<Self> {
+    pub fn new(Arguments { setup, qemu, peer, command }: &Arguments) -> Result<Self> {
         let peer = peer.iter().map(|script| script.as_bytes().to_vec());
         let scripts: Vec<_> = [script(command)].into_iter().chain(peer).collect();
         let (mut world, [machine]) = setup.world([MACHINE], &GUESTS[..scripts.len()])?;
         world.plug(machine, 0, |_| ())?;
         let cards = (1..=scripts.len()).map(|ca| Ok(world.make_card(ca, |_| ())?.1));
         let cards = cards.collect::<Result<_>>()?;
+        let qemu = qemu.find()?;
         setup.start_capture(&mut world)?;
-        Ok(Self { world, machine, cards, scripts })
+        Ok(Self { qemu, world, machine, cards, scripts })
     }
 
     /// Gives the command's exit status.
     pub fn run(self) -> Result<u8> {
-        let Self { world, machine, cards, scripts } = self;
+        let Self { qemu, world, machine, cards, scripts } = self;
         let image =
             Image::cached(|| eprintln!("Building the Linux guest from Debian's packages (once)"))?;
         eprintln!("Booting Linux and the ribs machine");
-        let guests =
-            cards.into_iter().zip(GUESTS).map(|(card, (name, _))| Guest::boot(&image, name, card));
+        let guests = cards
+            .into_iter()
+            .zip(GUESTS)
+            .map(|(card, (name, _))| Guest::boot(&qemu, &image, name, card));
         let mut live = Live::new(&world.clock.clone(), world, guests.collect::<Result<_>>()?);
         let status = bring_up(&mut live, machine).and_then(|()| relay(&mut live, &scripts));
         let capture = live.surroundings.fabric.finish_capture().context("cannot write the capture");

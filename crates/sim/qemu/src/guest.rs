@@ -1,68 +1,35 @@
-//! One QEMU process, and the shell commands that run in it.
+//! A Linux guest, and the shell commands that run in it.
 
 use std::{
     collections::BTreeMap,
-    ffi::OsStr,
     fs::{self, File},
     io::{Read, Write},
     os::{
-        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
+        fd::{AsFd, BorrowedFd},
         unix::net::UnixStream,
     },
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
-    time::Duration,
+    process::Stdio,
 };
 
-use anyhow::{Context, Result, ensure};
-use command_fds::CommandFdExt;
+use anyhow::{Result, ensure};
 use ribs_sim_base::pci::Function;
 use tempfile::TempDir;
 
-use crate::{Image, proxy::Proxy, transport::Transport};
+use crate::{Image, Qemu, launch::CommandLine, vm::Vm};
 
 const STREAMS: [&str; 2] = ["out", "err"];
-const MEMORY: &str = "512M";
+const MEGABYTES: u64 = 512;
 /// An emulated timer is too uneven for the kernel's checks.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
     no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1";
 
-/// QEMU's command line, and the sockets that it inherits.
-pub(crate) struct Qemu {
-    command: Command,
-    inherited: Vec<OwnedFd>,
-}
-
-impl Qemu {
-    fn new() -> Self {
-        // A guest that polls must not starve the simulation, nor outlive it.
-        let mut command = Command::new("nice");
-        command.args(["-n", "3", "setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"]);
-        command.args(["-nodefaults", "-no-reboot"]);
-        Self { command, inherited: Vec::new() }
-    }
-
-    pub fn option(&mut self, name: &str, value: impl AsRef<OsStr>) {
-        self.command.arg(name).arg(value);
-    }
-
-    /// Our end of a connection, and the number of QEMU's.
-    pub fn socket(&mut self) -> Result<(UnixStream, RawFd)> {
-        let (ours, theirs) = UnixStream::pair()?;
-        let number = theirs.as_raw_fd();
-        self.inherited.push(theirs.into());
-        Ok((ours, number))
-    }
-
-    fn share(&mut self, tag: &str, path: &Path, options: &str) {
-        let path = path.display().to_string().replace(',', ",,");
-        self.option(
-            "-virtfs",
-            format!(
-                "local,path={path},mount_tag={tag},security_model=none,multidevs=remap{options}"
-            ),
-        );
-    }
+fn share(line: &mut CommandLine, tag: &str, path: &Path, options: &str) {
+    let path = path.display().to_string().replace(',', ",,");
+    line.option(
+        "-virtfs",
+        format!("local,path={path},mount_tag={tag},security_model=none,multidevs=remap{options}"),
+    );
 }
 
 /// A command that was started in a guest.
@@ -82,8 +49,7 @@ pub struct Output {
 ///
 /// No driver is loaded for the function until a command runs `modprobe`.
 pub struct Guest {
-    pub(crate) name: String,
-    process: Child,
+    pub(crate) vm: Vm,
     /// Holds the console's output, and the folder that is `/host` in the guest.
     folder: TempDir,
     /// Carries the numbers of new jobs in, and numbers with exit statuses out.
@@ -93,53 +59,49 @@ pub struct Guest {
     /// Jobs wait here until the guest listens, as its serial port would lose them.
     unsent: Option<Vec<Job>>,
     jobs: BTreeMap<Job, Option<u8>>,
-    function: Box<dyn Function>,
-    transport: Box<dyn Transport>,
 }
 
 impl Guest {
     /// Starts QEMU. The guest makes progress only while a [`crate::Live`] runs it.
-    pub fn boot(image: &Image, name: &str, function: impl Function + 'static) -> Result<Self> {
+    pub fn boot(
+        qemu: &Qemu,
+        image: &Image,
+        name: &str,
+        function: impl Function + 'static,
+    ) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("ribs-guest-").tempdir()?;
-        let (shared, console) =
-            (folder.path().join("host"), File::create(folder.path().join("console"))?);
+        let (shared, console) = (folder.path().join("host"), folder.path().join("console"));
         fs::create_dir(&shared)?;
 
-        let mut qemu = Qemu::new();
-        let (control, serial) = qemu.socket()?;
-        qemu.option("-accel", "tcg");
-        qemu.option("-machine", "q35,memory-backend=ram");
-        qemu.option("-cpu", "max");
-        qemu.option("-m", MEMORY);
-        qemu.option("-object", format!("memory-backend-memfd,id=ram,share=on,size={MEMORY}"));
-        qemu.option("-nic", "none");
-        qemu.option("-display", "none");
-        qemu.option("-serial", "stdio");
-        qemu.option("-chardev", format!("socket,id=control,fd={serial}"));
-        qemu.option("-serial", "chardev:control");
-        qemu.option("-kernel", image.kernel());
-        qemu.option("-initrd", image.initramfs());
-        qemu.option("-append", KERNEL_ARGUMENTS);
-        qemu.share("usr", Path::new("/usr"), ",readonly=on");
-        qemu.share("host", &shared, "");
-        let transport = Box::new(Proxy::attach(&mut qemu)?);
-
-        let Qemu { mut command, inherited } = qemu;
-        command
-            .preserved_fds(inherited)
-            .stdin(Stdio::null())
-            .stdout(console.try_clone()?)
-            .stderr(console);
+        // A guest that polls must not starve the simulation, nor outlive it.
+        let mut line = qemu.command_line(3, "KILL");
+        line.command.args(["-nodefaults", "-no-reboot"]);
+        let (control, serial) = line.socket()?;
+        line.option("-accel", "tcg");
+        line.option("-machine", "q35");
+        line.option("-cpu", "max");
+        line.option("-m", MEGABYTES.to_string());
+        line.share_memory(MEGABYTES << 20);
+        line.option("-nic", "none");
+        line.option("-display", "none");
+        line.option("-serial", "stdio");
+        line.option("-chardev", format!("socket,id=control,fd={serial}"));
+        line.option("-serial", "chardev:control");
+        line.option("-kernel", image.kernel());
+        line.option("-initrd", image.initramfs());
+        line.option("-append", KERNEL_ARGUMENTS);
+        share(&mut line, "usr", Path::new("/usr"), ",readonly=on");
+        share(&mut line, "host", &shared, "");
+        let output = File::create(&console)?;
+        line.command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+        let name = format!("the Linux guest {name}");
         Ok(Self {
-            name: name.into(),
-            process: command.spawn().context("cannot start QEMU")?,
+            vm: Vm::start(line, name, Some(console), Box::new(function))?,
             folder,
             control,
             heard: String::new(),
             unsent: Some(Vec::new()),
             jobs: BTreeMap::new(),
-            function: Box::new(function),
-            transport,
         })
     }
 
@@ -173,29 +135,12 @@ impl Guest {
 
     /// The kernel's warnings and errors so far, and QEMU's own.
     pub fn console(&self) -> String {
-        let bytes = fs::read(self.folder.path().join("console")).unwrap_or_default();
-        String::from_utf8_lossy(&bytes).replace(|c: char| c.is_control() && c != '\n', "")
+        self.vm.console()
     }
 
-    /// Readable when there is work for [`Self::serve`] and for [`Self::listen`], respectively.
-    pub(crate) fn sockets(&self) -> [BorrowedFd<'_>; 2] {
-        [self.transport.socket(), self.control.as_fd()]
-    }
-
-    pub(crate) fn serve(&mut self) -> Result<()> {
-        self.transport.serve(&mut *self.function)
-    }
-
-    pub(crate) fn resume(&mut self) -> Result<()> {
-        self.transport.resume()
-    }
-
-    pub(crate) fn deadline(&self) -> Option<Duration> {
-        self.function.deadline()
-    }
-
-    pub(crate) fn advance(&mut self) -> Result<()> {
-        Ok(self.function.advance(&mut *self.transport)?)
+    /// Readable when there is work for [`Self::listen`].
+    pub(crate) fn control(&self) -> BorrowedFd<'_> {
+        self.control.as_fd()
     }
 
     /// Takes what has come of the guest's reports. A line may come a byte at a time.
@@ -221,13 +166,5 @@ impl Guest {
 
     fn file(&self, job: Job, extension: &str) -> PathBuf {
         self.folder.path().join(format!("host/{}.{extension}", job.0))
-    }
-}
-
-impl Drop for Guest {
-    fn drop(&mut self) {
-        // These fail only if it has ended already.
-        let _ = self.process.kill();
-        let _ = self.process.wait();
     }
 }

@@ -1,16 +1,17 @@
 //! Builds a guest's kernel and initial file system from Debian's packages. It needs no privileges.
 
 use std::{
-    env,
     fs::{self, File},
     hash::{DefaultHasher, Hash, Hasher},
     io::{Seek, SeekFrom},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+
+use crate::debian::{self, run};
 
 const INIT: &str = include_str!("init.sh");
 /// The parts of the kernel's module tree that a guest has.
@@ -44,54 +45,37 @@ impl Image {
     /// The image in the user's cache folder. If it is not there, calls `on_build` and builds it,
     /// which downloads about 70 MB.
     pub fn cached(on_build: impl FnOnce()) -> Result<Self> {
-        let home = || env::home_dir().map(|home| home.join(".cache"));
-        let cache = env::var_os("XDG_CACHE_HOME")
-            .filter(|path| !path.is_empty())
-            .map(PathBuf::from)
-            .or_else(home);
-        let cache =
-            cache.context("there is no home folder to keep the Linux guest in")?.join("ribs");
         let mut recipe = DefaultHasher::new();
         (INIT, MODULES, PACKAGES, FILES).hash(&mut recipe);
-        let image = Self { folder: cache.join(format!("guest-{:016x}", recipe.finish())) };
-
-        let lock = fs::create_dir_all(&cache).and_then(|()| File::create(cache.join("guest.lock")));
-        let lock = lock.with_context(|| format!("cannot write to {}", cache.display()))?;
-        lock.lock()?;
-        if !image.folder.exists() {
+        let folder = debian::cached(&format!("guest-{:016x}", recipe.finish()), |work| {
             on_build();
-            let work = tempfile::tempdir_in(&cache)?;
-            let built = build(work.path())
-                .context("cannot build the Linux guest, which needs Debian 12's packages")?;
-            fs::rename(built.folder, &image.folder)?;
-        }
-        Ok(image)
+            let image = build(work);
+            Ok(image
+                .context("cannot build the Linux guest, which needs Debian 12's packages")?
+                .folder)
+        })?;
+        Ok(Self { folder })
     }
 
-    pub(crate) fn kernel(&self) -> PathBuf {
+    pub fn kernel(&self) -> PathBuf {
         self.folder.join("vmlinux")
     }
 
-    pub(crate) fn initramfs(&self) -> PathBuf {
+    pub fn initramfs(&self) -> PathBuf {
         self.folder.join("initramfs.cpio")
     }
 }
 
 fn build(work: &Path) -> Result<Image> {
     let image = Image { folder: work.join("image") };
-    let (unpacked, root) = (work.join("unpacked"), work.join("root"));
+    let root = work.join("root");
     fs::create_dir(&image.folder)?;
 
     let depends = run(Command::new("apt-cache").args(["depends", "linux-image-amd64"]))?;
     let package = depends.split_whitespace().skip(1).find(|word| word.starts_with("linux-image-"));
     let package = package.context("apt knows no kernel package; run `apt-get update`")?;
     let release = package.trim_start_matches("linux-image-");
-    run(Command::new("apt-get").args(["download", package]).args(PACKAGES).current_dir(work))?;
-    for entry in fs::read_dir(work)?.collect::<Result<Vec<_>, _>>()? {
-        if entry.path().extension().is_some_and(|extension| extension == "deb") {
-            run(Command::new("dpkg-deb").arg("-x").args([&entry.path(), &unpacked]))?;
-        }
-    }
+    let unpacked = debian::unpack(work, &[&[package], PACKAGES].concat())?;
     decompress_kernel(&unpacked.join(format!("boot/vmlinuz-{release}")), &image.kernel())?;
 
     let take = |from: &str, to: &str| {
@@ -126,16 +110,4 @@ fn decompress_kernel(compressed: &Path, kernel: &Path) -> Result<()> {
         .stdin(input)
         .stdout(File::create(kernel)?))?;
     Ok(())
-}
-
-fn run(command: &mut Command) -> Result<String> {
-    let program = command.get_program().display().to_string();
-    let output = command.env("LC_ALL", "C").stderr(Stdio::piped()).output();
-    let output = output.with_context(|| format!("cannot run {program}"))?;
-    ensure!(
-        output.status.success(),
-        "{program} failed: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

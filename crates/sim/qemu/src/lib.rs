@@ -2,19 +2,27 @@
 //!
 //! An [`Image`] is built once and cached. Each [`Guest`] boots from it and sees the host's `/usr`,
 //! read-only, so it has the host's tools. [`Live`] runs guests and their surroundings on the real
-//! clock, on the calling thread.
+//! clock, on the calling thread. It also hosts a [`Custom`] machine, which is the user's own.
 
 #![cfg(target_os = "linux")]
 
+mod config;
+mod custom;
+mod debian;
 mod guest;
 mod image;
+mod launch;
 mod live;
 mod memory;
 mod proxy;
 mod transport;
+mod vfio;
+mod vm;
 
+pub use custom::Custom;
 pub use guest::{Guest, Job, Output};
 pub use image::Image;
+pub use launch::Qemu;
 pub use live::{Live, Surroundings};
 
 /// A script that loads `ib_mthca` and what goes above it, gives `ib0` the addresses 192.0.2.`host`

@@ -1,16 +1,20 @@
 //! Runs guests and what surrounds them on the real clock.
 
-use std::time::{Duration, Instant};
+use std::{
+    io::{self, ErrorKind},
+    process::ExitStatus,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, anyhow};
-use ribs_sim_base::Clock;
+use ribs_sim_base::{Clock, pci::Function};
 use ribs_sim_fabric::Fabric;
 use rustix::{
     event::{PollFd, PollFlags},
     io::Errno,
 };
 
-use crate::{Guest, Job, Output};
+use crate::{Custom, Guest, Job, Output, vm::Vm};
 
 /// Work that is due this soon is done at once, as the host cannot sleep so briefly. A short command
 /// thus ends before the guest goes on, however busy the host is.
@@ -40,12 +44,29 @@ impl Surroundings for Fabric {
 pub struct Live<S> {
     pub guests: Vec<Guest>,
     pub surroundings: S,
+    custom: Option<Vm>,
     clock: Clock,
 }
 
 impl<S: Surroundings> Live<S> {
     pub fn new(clock: &Clock, surroundings: S, guests: Vec<Guest>) -> Self {
-        Self { guests, surroundings, clock: clock.clone() }
+        Self { guests, surroundings, custom: None, clock: clock.clone() }
+    }
+
+    /// Starts the user's machine with `function` plugged in, and runs until QEMU has ended.
+    pub fn host(
+        &mut self,
+        machine: Custom,
+        function: impl Function + 'static,
+    ) -> Result<ExitStatus> {
+        self.custom = Some(machine.start(Box::new(function))?);
+        let outcome =
+            self.run_until(Duration::MAX, |live| !live.custom.as_mut().is_some_and(Vm::is_running));
+        let mut vm = self.custom.take().context("the machine has gone")?;
+        match outcome {
+            Err(error) if !is_hang_up(&error) => Err(error),
+            _ => Ok(vm.process.wait()?),
+        }
     }
 
     /// Runs until a job in the guest with this index has ended.
@@ -60,7 +81,7 @@ impl<S: Surroundings> Live<S> {
             "a command still runs after {limit:?}; it printed {:?}",
             String::from_utf8_lossy(&printed)
         );
-        Err(error.context(describe(guest)))
+        Err(error.context(guest.vm.describe()))
     }
 
     /// Runs until `done` says so, or for `limit`. Returns whether it did.
@@ -80,21 +101,31 @@ impl<S: Surroundings> Live<S> {
             let readable = self.poll(sleep.min(LONGEST_SLEEP))?;
             self.catch_up(now())?;
             self.clock.advance_to(now());
-            for (guest, readable) in self.guests.iter_mut().zip(readable.chunks(2)) {
-                let served = if readable[0] { guest.serve() } else { Ok(()) };
-                let heard = if readable[1] { guest.listen() } else { Ok(()) };
-                heard.and(served).with_context(|| describe(guest))?;
+            let (controls, devices) = readable.split_at(self.guests.len());
+            for (guest, _) in self.guests.iter_mut().zip(controls).filter(|(_, it)| **it) {
+                guest.listen().with_context(|| guest.vm.describe())?;
+            }
+            for (vm, _) in self.vms_mut().zip(devices).filter(|(_, it)| **it) {
+                vm.serve().with_context(|| vm.describe())?;
             }
             self.catch_up(now() + LOOKAHEAD)?;
-            for guest in &mut self.guests {
-                guest.resume().with_context(|| describe(guest))?;
+            for vm in self.vms_mut() {
+                vm.transport.resume().with_context(|| vm.describe())?;
             }
         }
         Ok(true)
     }
 
+    fn vms(&self) -> impl Iterator<Item = &Vm> {
+        self.guests.iter().map(|guest| &guest.vm).chain(&self.custom)
+    }
+
+    fn vms_mut(&mut self) -> impl Iterator<Item = &mut Vm> {
+        self.guests.iter_mut().map(|guest| &mut guest.vm).chain(&mut self.custom)
+    }
+
     fn deadline(&self) -> Option<Duration> {
-        self.guests.iter().filter_map(Guest::deadline).chain(self.surroundings.deadline()).min()
+        self.vms().filter_map(Vm::deadline).chain(self.surroundings.deadline()).min()
     }
 
     /// Does the work that is due by `time`, in order, so that a late start causes no timeout.
@@ -103,11 +134,11 @@ impl<S: Surroundings> Live<S> {
             self.deadline().filter(|&deadline| deadline <= time.max(self.clock.now()))
         {
             self.clock.advance_to(deadline);
-            let is_due = |deadline: Option<Duration>| {
-                deadline.is_some_and(|deadline| deadline <= self.clock.now())
-            };
-            for guest in self.guests.iter_mut().filter(|guest| is_due(guest.deadline())) {
-                guest.advance().with_context(|| describe(guest))?;
+            let now = self.clock.now();
+            let is_due =
+                |deadline: Option<Duration>| deadline.is_some_and(|deadline| deadline <= now);
+            for vm in self.vms_mut().filter(|vm| is_due(vm.deadline())) {
+                vm.advance().with_context(|| vm.describe())?;
             }
             if is_due(self.surroundings.deadline()) {
                 self.surroundings.advance()?;
@@ -116,9 +147,13 @@ impl<S: Surroundings> Live<S> {
         Ok(())
     }
 
-    /// Which of the guests' sockets are readable.
+    /// Which sockets are readable: first the guests' controls, and then all functions'.
     fn poll(&self, timeout: Duration) -> Result<Vec<bool>> {
-        let sockets = self.guests.iter().flat_map(Guest::sockets);
+        let sockets = self
+            .guests
+            .iter()
+            .map(Guest::control)
+            .chain(self.vms().map(|vm| vm.transport.socket()));
         let mut polls: Vec<_> =
             sockets.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)).collect();
         match rustix::event::poll(&mut polls, Some(&timeout.try_into()?)) {
@@ -130,9 +165,11 @@ impl<S: Surroundings> Live<S> {
     }
 }
 
-fn describe(guest: &Guest) -> String {
-    match guest.console().trim() {
-        "" => format!("in the Linux guest {}", guest.name),
-        console => format!("in the Linux guest {}, whose console shows:\n{console}\n", guest.name),
-    }
+/// Whether QEMU has closed its end of a socket, as it does on its way out.
+fn is_hang_up(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    matches!(
+        kind,
+        Some(ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset)
+    )
 }

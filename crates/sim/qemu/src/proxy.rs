@@ -1,23 +1,23 @@
 //! QEMU's `x-pci-proxy-dev`. Without KVM it cannot carry interrupts, so they go through qtest.
 
 use std::{
-    io::{self, IoSliceMut, Read, Write},
-    mem::MaybeUninit,
+    io::Write,
     os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, BorrowedFd},
         unix::net::UnixStream,
     },
 };
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail};
 use ribs_sim_base::pci::{DmaFault, Function, Host};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use rustix::net::RecvFlags;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{
-    guest::Qemu,
+    config::{self, Bar},
+    launch::CommandLine,
     memory::{Memory, Region},
-    transport::Transport,
+    transport::{Failure, Transport, parse, receive},
 };
 
 const SLOT: u8 = 8;
@@ -71,41 +71,23 @@ pub(crate) struct Proxy {
     qtest: UnixStream,
     memory: Memory,
     reply: Option<u64>,
-    failure: Option<io::Error>,
+    failure: Failure,
 }
 
 impl Proxy {
     /// Adds the device to a QEMU that is about to start.
-    pub fn attach(qemu: &mut Qemu) -> Result<Self> {
+    pub fn attach(qemu: &mut CommandLine) -> Result<Self> {
         let ((socket, device), (qtest, test)) = (qemu.socket()?, qemu.socket()?);
         qemu.option("-device", format!("x-pci-proxy-dev,id=function,addr={SLOT},fd={device}"));
         qemu.option("-chardev", format!("socket,id=qtest,fd={test}"));
         qemu.option("-object", "qtest,id=interrupts,chardev=qtest,log=none");
-        Ok(Self { socket, qtest, memory: Memory::default(), reply: None, failure: None })
-    }
-
-    fn receive(&mut self) -> Result<(u32, Vec<u8>, Vec<OwnedFd>)> {
-        let mut header = Header::new_zeroed();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_REGIONS))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let buffers = &mut [IoSliceMut::new(header.as_mut_bytes())];
-        let received =
-            rustix::net::recvmsg(&self.socket, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?;
-        self.socket.read_exact(&mut header.as_mut_bytes()[received.bytes..])?;
-        let mut files = Vec::new();
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = message {
-                files.extend(rights);
-            }
-        }
-        ensure!(
-            header.size <= size_of::<MemoryMap>() as u64,
-            "QEMU sent a message of {} bytes",
-            header.size
-        );
-        let mut body = vec![0; header.size as usize];
-        self.socket.read_exact(&mut body)?;
-        Ok((header.command, body, files))
+        Ok(Self {
+            socket,
+            qtest,
+            memory: Memory::default(),
+            reply: None,
+            failure: Failure::default(),
+        })
     }
 
     fn tell_qtest(&mut self, line: &str) {
@@ -113,42 +95,18 @@ impl Proxy {
         let mut answers = [0; 256];
         let _ = rustix::net::recv(&self.qtest, &mut answers, RecvFlags::DONTWAIT);
         let result = self.qtest.write_all(line.as_bytes());
-        let _ = self.check(result);
+        let _ = self.failure.check(result);
     }
-
-    fn check(&mut self, result: io::Result<()>) -> Result<(), DmaFault> {
-        result.map_err(|error| {
-            self.failure.get_or_insert(error);
-            DmaFault
-        })
-    }
-}
-
-fn parse<T: FromBytes>(body: &[u8]) -> Result<T> {
-    T::read_from_prefix(body)
-        .map(|(value, _)| value)
-        .map_err(|_| anyhow!("QEMU sent a short message"))
 }
 
 /// The BAR that an address is in, and the offset. QEMU has checked that it is in one.
 fn decode(function: &mut dyn Function, address: u64) -> Option<(u8, u64)> {
-    const FIRST_BAR: u16 = 0x10;
-    const IS_64_BIT: u64 = 4;
-    let mut word = |bar: u8| {
-        let mut word = 0u32;
-        function.config_read(FIRST_BAR + 4 * u16::from(bar), word.as_mut_bytes());
-        u64::from(word)
+    let bars = Bar::all(function);
+    let offset = |bar: Bar| {
+        let base = Some(bar.base(function)).filter(|&base| base != 0)?;
+        Some((bar.index, address.checked_sub(base)?))
     };
-    let (mut bar, mut candidates) = (0, Vec::new());
-    while bar < 6 {
-        let low = word(bar);
-        let is_wide = low & IS_64_BIT != 0;
-        let base = low & !0xf | if is_wide { word(bar + 1) << 32 } else { 0 };
-        candidates
-            .extend(address.checked_sub(base).filter(|_| base != 0).map(|offset| (bar, offset)));
-        bar += 1 + u8::from(is_wide);
-    }
-    candidates.into_iter().min_by_key(|&(_, offset)| offset)
+    bars.into_iter().filter_map(offset).min_by_key(|&(_, offset)| offset)
 }
 
 impl Transport for Proxy {
@@ -157,7 +115,7 @@ impl Transport for Proxy {
     }
 
     fn serve(&mut self, function: &mut dyn Function) -> Result<()> {
-        let (command, body, files) = self.receive()?;
+        let (Header { command, .. }, body, files) = receive(&self.socket, |it: &Header| it.size)?;
         let mut result = [0; 8];
         match command {
             MEMORY_MAP => {
@@ -165,15 +123,14 @@ impl Transport for Proxy {
                 let regions = files.into_iter().zip(0..MAX_REGIONS).map(|(file, index)| Region {
                     address: addresses[index],
                     size: sizes[index],
-                    file: file.into(),
+                    file,
                     offset: offsets[index],
                 });
                 self.memory = Memory(regions.collect());
                 return Ok(());
             }
             INTERRUPT_FILES => return Ok(()),
-            // It comes only before the guest starts, as a reboot ends QEMU.
-            RESET => {}
+            RESET => config::reset(function, self),
             CONFIG_READ | CONFIG_WRITE => {
                 let ConfigAccess { offset, value, length } = parse(&body)?;
                 let length = length.min(4) as usize;
@@ -204,9 +161,7 @@ impl Transport for Proxy {
     }
 
     fn resume(&mut self) -> Result<()> {
-        if let Some(failure) = self.failure.take() {
-            return Err(failure.into());
-        }
+        self.failure.report()?;
         if let Some(value) = self.reply.take() {
             let header = Header { command: REPLY, padding: 0, size: size_of_val(&value) as u64 };
             self.socket.write_all(&[header.as_bytes(), value.as_bytes()].concat())?;
@@ -217,11 +172,11 @@ impl Transport for Proxy {
 
 impl Host for Proxy {
     fn dma_read(&mut self, address: u64, data: &mut [u8]) -> Result<(), DmaFault> {
-        self.check(self.memory.read(address, data))
+        self.failure.check(self.memory.read(address, data))
     }
 
     fn dma_write(&mut self, address: u64, data: &[u8]) -> Result<(), DmaFault> {
-        self.check(self.memory.write(address, data))
+        self.failure.check(self.memory.write(address, data))
     }
 
     fn send_message(&mut self, address: u64, data: u32) {
