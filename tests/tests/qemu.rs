@@ -9,6 +9,7 @@ use ribs_tests::checkout;
 
 /// The first process. It ends QEMU with status 2 × 21 + 1 if ribs answers, and otherwise with 0.
 const INIT: &str = "/busybox mkdir /bin; /busybox --install -s /bin; export PATH=/bin; \
+    mknod /port c 1 4; \
     modprobe -a ib_mthca ib_ipoib; ip address add 192.0.2.2/24 dev ib0; ip link set ib0 up; \
     for try in $(seq 60); do ping -c 1 -W 1 192.0.2.1 && \
     echo -en '\\x15' | dd of=/port bs=1 seek=244; done";
@@ -36,7 +37,7 @@ fn the_users_machine_pings_ribs() {
     sim.arg("-kernel").arg(image.kernel()).arg("-initrd").arg(image.initramfs());
     sim.arg("-append").arg(format!(
         "console=ttyS0 quiet panic=-1 cryptomgr.notests no_timer_check rdinit=/busybox \
-         -- sh -c \"/busybox mknod /port c 1 4; {INIT}\""
+         -- sh -c \"{INIT}\""
     ));
     expect(&mut sim, 43, "64 bytes from 192.0.2.1");
 }

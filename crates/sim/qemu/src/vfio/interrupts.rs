@@ -43,6 +43,8 @@ pub fn count(function: &mut dyn Function, kind: u32) -> u32 {
         IrqInfo::MSI => control(MSI).map_or(0, |control| 1 << (control >> 1 & 7)),
         IrqInfo::MSI_X => control(MSI_X).map_or(0, |control| (control & 0x7ff) + 1),
         IrqInfo::INTX => u32::from(config::word(function, INTERRUPT_PIN) & 0xff00 != 0),
+        // It is never signalled, but QEMU warns of a function without it.
+        IrqInfo::ERROR => 1,
         _ => 0,
     }
 }

@@ -105,6 +105,7 @@ impl IrqInfo {
     pub const INTX: u32 = 0;
     pub const MSI: u32 = 1;
     pub const MSI_X: u32 = 2;
+    pub const ERROR: u32 = 3;
 
     pub const EVENTFD: u32 = 1;
     pub const MASKABLE: u32 = 1 << 1;

@@ -113,7 +113,7 @@ fn the_function_is_described() {
     assert_eq!(sizes, [1 << 20, 0, 8 << 20, 0, 0, 0, 0, 4096, 0]);
     assert_eq!([0, 0x10].map(|offset| client.read(CONFIG, offset)), [0x6274_15b3, 0xfe00_0004]);
     let counts = [0, 1, 2, 3, 4].map(|kind| client.ask(7, &[16, 0, kind, 0], &[]).unwrap()[3]);
-    assert_eq!(counts, [1, 32, 32, 0, 0]);
+    assert_eq!(counts, [1, 32, 32, 1, 0]);
 }
 
 #[test]
