@@ -5,7 +5,7 @@
 use std::process::{Command, Output, Stdio};
 
 use ribs_sim_qemu::Image;
-use ribs_tests::checkout;
+use ribs_tests::release;
 
 /// The first process. It ends QEMU with status 2 × 21 + 1 if ribs answers, and otherwise with 0.
 const INIT: &str = "/busybox mkdir /bin; /busybox --install -s /bin; export PATH=/bin; \
@@ -16,7 +16,7 @@ const INIT: &str = "/busybox mkdir /bin; /busybox --install -s /bin; export PATH
 
 fn qemu(args: &str) -> Command {
     let mut sim = Command::new(env!("CARGO_BIN_EXE_sim"));
-    sim.current_dir(checkout("")).stdin(Stdio::null()).arg("qemu").args(args.split(' '));
+    sim.stdin(Stdio::null()).args(["qemu", "--packages"]).arg(release()).args(args.split(' '));
     sim
 }
 
