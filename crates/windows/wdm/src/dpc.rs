@@ -1,4 +1,4 @@
-//! Deferred procedure calls, now or after a delay.
+//! Deferred procedure calls.
 
 #![expect(unsafe_code, reason = "the kernel calls back into a DPC")]
 
@@ -8,43 +8,36 @@ use core::{
     ffi::c_void,
     mem, ptr,
     sync::atomic::{AtomicBool, Ordering},
-    time::Duration,
 };
 
 use triomphe::Arc;
-use wdk_sys::ntddk::{
-    KeCancelTimer, KeFlushQueuedDpcs, KeInitializeDpc, KeInitializeTimer, KeInsertQueueDpc,
-    KeSetTimer,
-};
+use wdk_sys::ntddk::{KeFlushQueuedDpcs, KeInitializeDpc, KeInsertQueueDpc};
 
-use crate::{Dispatch, Result, boxed, irql::if_passive, nt, shared, time};
+use crate::{Dispatch, Result, boxed, irql::if_passive, nt, shared};
 
 /// When a [`Dpc`]'s handler wants to run next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
-    /// When somebody queues it, or when a timer that is already set expires.
+    /// When somebody queues it.
     Idle,
     /// After the DPCs that are already queued.
     Again,
-    /// After a delay.
-    After(Duration),
 }
 
-/// A handler that runs at `DISPATCH_LEVEL`, with a timer. It may run on several processors at once.
+/// A handler that runs at `DISPATCH_LEVEL`. It may run on several processors at once.
 ///
-/// Dropping it cancels the timer and waits for the handler, so drop it at `PASSIVE_LEVEL`.
+/// Dropping it waits for the handler, so drop it at `PASSIVE_LEVEL`.
 pub struct Dpc(Arc<Inner>);
 
 struct Inner {
     dpc: UnsafeCell<nt::KDPC>,
-    timer: UnsafeCell<nt::KTIMER>,
     /// Flushing interrupts every processor, which a DPC that never ran can spare them.
     used: AtomicBool,
     closing: AtomicBool,
     handler: Box<dyn Fn(&Dispatch) -> Next + Send + Sync>,
 }
 
-// SAFETY: only the kernel touches the DPC and the timer, under its own locks.
+// SAFETY: only the kernel touches the DPC, under its own locks.
 unsafe impl Send for Inner {}
 // SAFETY: as above.
 unsafe impl Sync for Inner {}
@@ -54,15 +47,13 @@ impl Dpc {
     pub fn new(handler: impl Fn(&Dispatch) -> Next + Send + Sync + 'static) -> Result<Self> {
         let inner = shared(Inner {
             dpc: UnsafeCell::default(),
-            timer: UnsafeCell::default(),
             used: AtomicBool::new(false),
             closing: AtomicBool::new(false),
             handler: boxed(handler)?,
         })?;
-        // SAFETY: both objects are in non-paged pool, which `drop` keeps until they are idle.
+        // SAFETY: the DPC is in non-paged pool, which `drop` keeps until it is idle.
         unsafe {
             KeInitializeDpc(inner.dpc.get(), Some(run), Arc::as_ptr(&inner).cast_mut().cast());
-            KeInitializeTimer(inner.timer.get());
         }
         Ok(Self(inner))
     }
@@ -70,35 +61,22 @@ impl Dpc {
     /// Queues the handler unless it is queued already, at any IRQL.
     pub fn queue(&self) {
         self.0.used.store(true, Ordering::Relaxed);
-        self.0.schedule(Next::Again);
-    }
-
-    /// Queues the handler after `delay`, in place of any earlier delay.
-    pub fn queue_after(&self, delay: Duration) {
-        self.0.used.store(true, Ordering::Relaxed);
-        self.0.schedule(Next::After(delay));
+        self.0.queue();
     }
 }
 
 impl Inner {
-    fn schedule(&self, next: Next) {
-        let (dpc, none) = (self.dpc.get(), ptr::null_mut());
-        // SAFETY: both objects are initialised.
-        unsafe {
-            match next {
-                Next::Idle => 0,
-                Next::Again => KeInsertQueueDpc(dpc, none, none),
-                Next::After(delay) => KeSetTimer(self.timer.get(), time::relative(delay), dpc),
-            }
-        };
+    fn queue(&self) {
+        // SAFETY: the DPC is initialised.
+        unsafe { KeInsertQueueDpc(self.dpc.get(), ptr::null_mut(), ptr::null_mut()) };
     }
 }
 
 unsafe extern "C" fn run(_: *mut nt::KDPC, context: *mut c_void, _: *mut c_void, _: *mut c_void) {
     // SAFETY: the context is an `Inner` that outlives its DPCs, which run at DISPATCH_LEVEL.
     let (inner, dispatch) = unsafe { (&*context.cast::<Inner>(), Dispatch::assume()) };
-    if !inner.closing.load(Ordering::SeqCst) {
-        inner.schedule((inner.handler)(&dispatch));
+    if !inner.closing.load(Ordering::SeqCst) && (inner.handler)(&dispatch) == Next::Again {
+        inner.queue();
     }
 }
 
@@ -108,11 +86,10 @@ impl Drop for Dpc {
             return;
         }
         self.0.closing.store(true, Ordering::SeqCst);
-        // SAFETY: the IRQL is checked. The first flush ends every run that could still schedule
-        // another, and the second ends whatever those had scheduled.
+        // SAFETY: the IRQL is checked. The first flush ends every run that could still queue
+        // another, and the second ends whatever those had queued.
         let idle = if_passive(|_| unsafe {
             KeFlushQueuedDpcs();
-            KeCancelTimer(self.0.timer.get());
             KeFlushQueuedDpcs();
         });
         if idle.is_none() {

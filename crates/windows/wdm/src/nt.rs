@@ -10,9 +10,7 @@ use core::ffi::c_void;
 
 use ibbus::Guid;
 use ribs_wdk_abi::{assert_layout, constants};
-pub use wdk_sys::{
-    IO_REMOVE_LOCK, KDPC, KEVENT, KTIMER, LARGE_INTEGER, POWER_STATE, UNICODE_STRING,
-};
+pub use wdk_sys::{IO_REMOVE_LOCK, KDPC, KEVENT, LARGE_INTEGER, POWER_STATE, UNICODE_STRING};
 
 use crate::{NtStatus, Result};
 
@@ -47,7 +45,6 @@ pub fn code(result: Result) -> i32 {
 assert_layout!(IO_REMOVE_LOCK {});
 assert_layout!(KDPC {});
 assert_layout!(KEVENT {});
-assert_layout!(KTIMER {});
 assert_layout!(LARGE_INTEGER {});
 assert_layout!(POWER_STATE { DeviceState });
 assert_layout!(UNICODE_STRING { Length, MaximumLength, Buffer });
