@@ -25,6 +25,8 @@ open_enum! {
         CQ_ERROR = 10,
         /// A QP went to the Error state without a completion that says why.
         QP_ERROR = 11,
+        /// A port that is not Active gained or lost its link. This may take seconds to be noticed.
+        LINK_CHANGE = 12,
     }
 }
 

@@ -267,6 +267,7 @@ impl State {
             }
             EventKind::PORT_ACTIVE
             | EventKind::PORT_DOWN
+            | EventKind::LINK_CHANGE
             | EventKind::LID_CHANGE
             | EventKind::GID_CHANGE
             | EventKind::PKEY_CHANGE

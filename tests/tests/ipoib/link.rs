@@ -58,6 +58,20 @@ fn wait_for_loss(rig: &mut Rig, side: usize) -> Result<()> {
 }
 
 #[test]
+fn a_missing_manager_is_told_from_a_missing_cable() -> Result<()> {
+    let mut rig = Rig::started(Options { manager: None, ..Options::default() }, &[])?;
+    let card = rig.0.cards[BETA].guid;
+    for (plugged, words) in [(false, "check the cable"), (true, "no subnet manager")] {
+        rig.world().run_for(MINUTE)?;
+        let before = rig.logged(BETA, words);
+        rig.world().fabric.set_plugged(card, 1, plugged);
+        rig.world().run_for(MINUTE)?;
+        assert_eq!(rig.logged(BETA, words), before + 1, "{words}");
+    }
+    rig.world().unload()
+}
+
+#[test]
 fn a_cable_is_pulled_during_traffic_and_put_back() -> Result<()> {
     on_several_machines(|options| {
         let mut rig = Rig::acquainted(options, &["SqDepth=128"])?;

@@ -71,8 +71,11 @@ impl Port {
     /// so that a client that starts on it has nothing to do again.
     pub fn changes(&self, old: &Self, reregister: bool) -> impl Iterator<Item = EventKind> + use<> {
         let (now, then) = (&self.attributes, &old.attributes);
+        let inactive = !old.is_active() && !self.is_active();
+        let relinked = (now.state == PortState::DOWN) != (then.state == PortState::DOWN);
         [
             (EventKind::PORT_DOWN, old.is_active() && !self.is_active()),
+            (EventKind::LINK_CHANGE, inactive && relinked),
             (EventKind::LID_CHANGE, (now.lid, now.lmc) != (then.lid, then.lmc)),
             (EventKind::GID_CHANGE, now.gid != then.gid),
             (EventKind::PKEY_CHANGE, self.pkeys != old.pkeys),

@@ -28,6 +28,8 @@ const BATCH: usize = 32;
 const SEND_WINDOW: usize = 32;
 /// The wait before trying again to make a QP or to read a port.
 const RETRY: Duration = Duration::from_secs(1);
+/// How often a port that is not Active is read: an HCA raises no event when only its link changes.
+const WATCH: Duration = Duration::from_secs(2);
 const KINDS: [QpKind; 2] = [QpKind::SMI, QpKind::GSI];
 
 /// Serves one HCA. Drop it at `PASSIVE_LEVEL`.
@@ -46,6 +48,8 @@ struct ServedPort<Q> {
     reregister: bool,
     /// Set after a failure, which the port is left to get over.
     retry_at: Option<Duration>,
+    /// When a port that is not Active is next read.
+    watch_at: Option<Duration>,
 }
 
 impl<Q> ServedPort<Q> {
@@ -97,6 +101,7 @@ impl<D: Device> Worker<D> {
             stale_pkeys: true,
             reregister: false,
             retry_at: None,
+            watch_at: None,
         }));
         let agents = Agents { device, description: NodeDescription::new(name) };
         let mut worker = Self { agents, ports };
@@ -116,7 +121,7 @@ impl<D: Device> Worker<D> {
         }
         call_back(passive, host, BATCH);
         let deadline = host.access(|access| access.requests.next_deadline());
-        let retries = self.ports.iter().map(|port| port.retry_at);
+        let retries = self.ports.iter().map(|port| port.retry_at.or(port.watch_at));
         retries.chain([busy.then_some(Duration::ZERO), deadline]).flatten().min()
     }
 
@@ -131,7 +136,7 @@ impl<D: Device> Worker<D> {
         host.access(Access::lose);
         for port in &mut self.ports {
             port.publish_down(passive, host);
-            (port.gsi, port.smi, port.retry_at) = (None, None, None);
+            (port.gsi, port.smi, port.retry_at, port.watch_at) = (None, None, None, None);
             (port.stale_attributes, port.stale_pkeys) = (true, true);
         }
         call_back(passive, host, usize::MAX);
@@ -338,6 +343,7 @@ impl<D: Device> Agents<D> {
                 served.stale_attributes = true;
             }
         }
+        served.stale_attributes |= served.watch_at.is_some_and(|at| at <= host.now());
         if served.stale_attributes || served.stale_pkeys {
             let mut port = served.port.clone();
             self.read_attributes(passive, &mut port)?;
@@ -345,6 +351,7 @@ impl<D: Device> Agents<D> {
                 self.read_pkeys(passive, &mut port)?;
             }
             (served.stale_attributes, served.stale_pkeys) = (false, false);
+            served.watch_at = (!port.is_active()).then(|| host.now().saturating_add(WATCH));
             served.publish(passive, host, port);
         }
         Ok(())

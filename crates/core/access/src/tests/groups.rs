@@ -102,7 +102,7 @@ fn a_join_waits_for_the_leave_before_it_which_is_not_repeated() {
         assert_eq!(summary(&sent), [(Method::SET, 1)]);
         bench.admit(&sent[0]);
         bench.run();
-        assert_eq!(bench.settle(), None);
+        assert_eq!(bench.next_request(), None);
     }
 }
 

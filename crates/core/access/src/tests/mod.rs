@@ -149,6 +149,13 @@ impl Bench {
         mem::take(&mut self.card().sent)
     }
 
+    /// Runs the worker, and returns when the next request is due. The worker itself always has a
+    /// deadline, as it watches port 2.
+    fn next_request(&mut self) -> Option<Duration> {
+        self.settle();
+        self.host.access(|access| access.requests.next_deadline())
+    }
+
     /// Returns when the worker wants to run again.
     fn settle(&mut self) -> Option<Duration> {
         let mut deadlines = (0..1000).map(|_| self.worker.run(PASSIVE, &self.host));

@@ -102,7 +102,8 @@ fn a_lost_hca_ends_requests_and_is_served_again_when_restored() {
     assert_eq!(bench.settle(), None);
     let down = Heard::Event(EventKind::PORT_DOWN, 1);
     let lost = Heard::Event(EventKind::LOST, 0);
-    assert_eq!(bench.listener.take(), [lost, down, Heard::Path(1, Err(Status::LOST))]);
+    let unlinked = Heard::Event(EventKind::LINK_CHANGE, 2);
+    assert_eq!(bench.listener.take(), [lost, down, unlinked, Heard::Path(1, Err(Status::LOST))]);
     assert!(bench.card().queues.is_empty());
     assert_eq!(bench.query_path(bench.client, 2), Err(Status::LOST));
 
@@ -116,12 +117,25 @@ fn a_lost_hca_ends_requests_and_is_served_again_when_restored() {
 }
 
 #[test]
+fn a_link_that_changes_without_an_event_is_noticed() {
+    let mut bench = Bench::new();
+    for state in [PortState::DOWN, PortState::INIT] {
+        let info = bench.card().port_info[0].with_port_state(state);
+        bench.card().port_info[0] = info;
+        bench.after(Duration::from_secs(2));
+        assert_eq!(bench.listener.take(), [Heard::Event(EventKind::LINK_CHANGE, 1)]);
+        assert_eq!(bench.port().state.0, state.0);
+    }
+}
+
+#[test]
 fn a_reset_between_two_looks_is_not_missed() {
     let mut bench = Bench::new();
     bench.report(EventKind::LOST, 0);
     bench.report(EventKind::RESTORED, 0);
     bench.run();
-    assert_eq!(bench.events(), [EventKind::LOST, EventKind::RESTORED]);
+    let link = EventKind::LINK_CHANGE;
+    assert_eq!(bench.events(), [EventKind::LOST, link, link, EventKind::RESTORED, link, link]);
     assert_eq!(bench.card().queues.len(), 4);
 }
 

@@ -117,7 +117,7 @@ impl Play {
     /// Long enough for a join to wait out a leave, time out and be undone.
     fn wait_out(&mut self) {
         (0..10).for_each(|_| self.step(Step::Wait(1000)));
-        assert_eq!(self.bench.settle(), None);
+        assert_eq!(self.bench.next_request(), None);
     }
 
     /// The groups that the port is in, at an administrator that has done all that it was asked.

@@ -24,7 +24,7 @@ fn a_request_is_repeated_at_each_timeout_and_then_given_up() {
     assert_eq!(bench.listener.take(), []);
     assert!(bench.after(TIMEOUT).is_empty());
     bench.answer(&first, MadStatus::OK);
-    assert_eq!(bench.settle(), None);
+    assert_eq!(bench.next_request(), None);
     assert_eq!(bench.listener.take(), [Heard::Mad(1, Err(Status::TIMEOUT))]);
 }
 
