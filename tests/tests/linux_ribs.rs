@@ -16,8 +16,7 @@ const GUEST: usize = 0;
 /// What fills an IPoIB datagram of 2044 bytes.
 const FULL_MTU: usize = 2016;
 
-/// Over a thousand packets each way. Each megabyte takes an unoptimised simulator seconds.
-const ECHO_BYTES: usize = 3_000_000;
+const ECHO_BYTES: usize = 100_000_000;
 
 /// The ribs machine `alpha` and a Linux guest, on one switch.
 struct Neighbours {
@@ -135,7 +134,7 @@ fn the_command_passes_on_output_and_status() {
     let script = r#"ping -c 1 -w 60 192.0.2.1 >&2 && ping -c 1 -w 60 192.0.2.3 >&2; printf '%s\n' "$0"; exit 7"#;
     let word = "it's $HOME; `x` \\";
     let mut sim = Command::new(env!("CARGO_BIN_EXE_sim"));
-    sim.args(["linux", "--packages"]).arg(release()).args([
+    sim.args(["linux", "--sm", "opensm", "--packages"]).arg(release()).args([
         "--peer",
         "echo from the peer",
         "--",
