@@ -35,7 +35,8 @@ fn peer_source() -> PathBuf {
     host::root().join("xtask/bench/libmthca.c")
 }
 
-fn build_peer(folder: &Path) -> Result<PathBuf> {
+/// With warnings denied.
+pub fn build_peer(folder: &Path) -> Result<PathBuf> {
     let program = folder.join("libmthca");
     Command::new("gcc")
         .args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"])
@@ -43,16 +44,6 @@ fn build_peer(folder: &Path) -> Result<PathBuf> {
         .arg("-libverbs")
         .run()?;
     Ok(program)
-}
-
-/// Holds the C harness to its compiler's warnings and to a linter.
-pub fn lint() -> Result<()> {
-    step("Linting", "the libmthca harness");
-    build_peer(tempfile::tempdir()?.path())?;
-    Command::new("cppcheck")
-        .args(["--quiet", "--error-exitcode=1", "--enable=warning,performance,portability"])
-        .arg(peer_source())
-        .run()
 }
 
 /// Only the harness is optimised: it inlines the client's side of each call, and the simulator

@@ -66,6 +66,7 @@ const NEEDS: &[Need] = {
         Need { name: "ibnetdiscover", purpose: Test, probe: File("/usr/sbin/ibnetdiscover"), apt: "infiniband-diags", dnf: "infiniband-diags", winget: "" },
         Need { name: "libumad2sim", purpose: OpenSm, probe: Found(umad2sim), apt: "libumad2sim0", dnf: "ibsim", winget: "" },
         Need { name: "cppcheck", purpose: Test, probe: Program, apt: "cppcheck", dnf: "cppcheck", winget: "" },
+        Need { name: "shellcheck", purpose: Test, probe: Program, apt: "shellcheck", dnf: "ShellCheck", winget: "" },
         Need { name: "valgrind", purpose: Bench, probe: Program, apt: "valgrind", dnf: "valgrind valgrind-devel", winget: "" },
         Need { name: "gcc", purpose: Bench, probe: Program, apt: "gcc", dnf: "gcc", winget: "" },
         Need { name: "libibverbs", purpose: Bench, probe: File("/usr/include/infiniband/verbs.h"), apt: "libibverbs-dev", dnf: "rdma-core-devel", winget: "" },
@@ -73,6 +74,7 @@ const NEEDS: &[Need] = {
         Need { name: "xz", purpose: Linux, probe: Program, apt: "xz-utils", dnf: "", winget: "" },
         Need { name: "ip", purpose: Linux, probe: Program, apt: "iproute2", dnf: "", winget: "" },
         Need { name: "ping", purpose: Linux, probe: Program, apt: "iputils-ping", dnf: "", winget: "" },
+        Need { name: "iperf3", purpose: Linux, probe: Program, apt: "iperf3", dnf: "", winget: "" },
         Need { name: "ibv_devinfo", purpose: Linux, probe: Program, apt: "ibverbs-utils", dnf: "", winget: "" },
         Need { name: "rping", purpose: Linux, probe: Program, apt: "rdmacm-utils", dnf: "", winget: "" },
         Need { name: "ib_send_bw", purpose: Linux, probe: Program, apt: "perftest", dnf: "", winget: "" },
@@ -135,7 +137,8 @@ impl Manager {
     fn advice(self, missing: &[&Need]) -> String {
         let sudo = if self == Self::Winget || is_root() { "" } else { "sudo " };
         let command = self.install(missing).join(" ");
-        format!("missing {}. To install:\n    {sudo}{command}", names(missing))
+        let update = if self == Self::Apt { &format!("{sudo}apt-get update; ") } else { "" };
+        format!("missing {}. To install:\n    {update}{sudo}{command}", names(missing))
     }
 }
 

@@ -37,7 +37,7 @@ fn purposes(args: &[OsString]) -> Vec<Purpose> {
     }
     let needs = [
         (Purpose::Build, !has(&["--packages"])),
-        (Purpose::Linux, ["linux", "qemu"].contains(&&*own[0])),
+        (Purpose::Linux, own[0] == "linux"),
         (Purpose::OpenSm, has(&["opensm"])),
     ];
     needs.into_iter().filter_map(|(purpose, needed)| needed.then_some(purpose)).collect()
@@ -76,6 +76,7 @@ mod tests {
             ("demo --seed 1", &[Build]),
             ("demo --packages=x --sm=opensm", &[OpenSm]),
             ("linux -- opensm --help", &[Build, Linux]),
+            ("qemu -- -m 1G", &[Build]),
         ] {
             let args: Vec<_> = line.split_whitespace().map(Into::into).collect();
             assert_eq!(purposes(&args), expected, "{line}");

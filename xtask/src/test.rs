@@ -1,5 +1,7 @@
 //! Every check that the project has.
 
+use std::process::Command;
+
 use anyhow::Result;
 
 use crate::{
@@ -43,6 +45,19 @@ fn select(packages: &[String]) -> impl Iterator<Item = String> {
     packages.iter().map(|name| format!("--package={name}"))
 }
 
+fn lint_c_and_shell() -> Result<()> {
+    step("Linting", "C and shell");
+    bench::build_peer(tempfile::tempdir()?.path())?;
+    Command::new("cppcheck")
+        .args(["--quiet", "--error-exitcode=1", "--enable=warning,performance,portability"])
+        .args(["--inline-suppr", "tests/c", "xtask/src/kit"])
+        .args(["xtask/src/kit/ntifs.h", "xtask/bench"])
+        .current_dir(host::root())
+        .run()?;
+    let scripts = [".ci/run", "crates/sim/qemu/src/init.sh"];
+    Command::new("shellcheck").arg("--shell=sh").args(scripts).current_dir(host::root()).run()
+}
+
 pub fn run(filter: Option<&str>) -> Result<()> {
     setup::install(Purpose::ALL)?;
     let Members { kernel, simulator, portable } = Members::list()?;
@@ -55,7 +70,7 @@ pub fn run(filter: Option<&str>) -> Result<()> {
         step("Linting", "for this host");
         host::cargo("clippy").args(select(&hosted)).args(DENY_WARNINGS).run()?;
         if sim::RUNS_HERE {
-            bench::lint()?;
+            lint_c_and_shell()?;
         }
         let kit = Kit::prepare()?;
         // Apart, or the tools' dependencies would bring their `std` features into the drivers.

@@ -26,7 +26,7 @@ const MODULES: &[&str] = &[
     "fs/netfs",
     "net/9p",
 ];
-/// OpenSM is not taken from the host, where installing it would start a manager on any real fabric.
+/// The guest has its own OpenSM, so that the host needs none: Debian's starts on any real fabric.
 const PACKAGES: &[&str] =
     &["busybox-static", "opensm", "libopensm9", "libosmcomp5", "libosmvendor5"];
 /// Where the guest has the files of those packages.

@@ -29,7 +29,7 @@ exec 3<>/dev/ttyS1
 echo ready >&3
 while read -r job <&3; do
     (
-        /bin/sh /host/$job.sh </dev/null >/host/$job.out 2>/host/$job.err 3>&-
-        echo $job $? >&3
+        /bin/sh "/host/$job.sh" </dev/null >"/host/$job.out" 2>"/host/$job.err" 3>&-
+        echo "$job" $? >&3
     ) &
 done
