@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::Write,
     path::Path,
     process::{Command, Output},
 };
@@ -133,7 +134,7 @@ fn the_demo_runs_on_other_fabrics() -> Result<()> {
     }
     match checkout("../shared/data/ibnetdiscover-24x-mt25204.topo") {
         real if real.exists() => files.push(real),
-        real => eprintln!("{} is absent, so the real fabric is not tried", real.display()),
+        real => writeln!(std::io::stderr(), "not checked: {} is absent", real.display())?,
     }
     for file in files {
         let output = success(demo(&release(), &["--topology", file.to_str().unwrap()]));
@@ -184,6 +185,11 @@ fn a_damaged_package_is_refused_by_file_and_cause() -> Result<()> {
         damage(&folder.path().join(file));
         assert_refused(demo(folder.path(), &[]), &[file, cause]);
     }
+
+    let folder = unpacked()?;
+    fs::create_dir(folder.path().join("__MACOSX"))?;
+    fs::remove_dir_all(folder.path().join("ribs-ipoib"))?;
+    assert_refused(demo(folder.path(), &[]), &["ribs-ipoib", "missing"]);
     Ok(())
 }
 

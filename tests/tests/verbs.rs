@@ -309,7 +309,7 @@ fn assert_refused(mut lab: Lab, reasons: [&str; 2]) -> Result<()> {
 }
 
 #[test]
-fn h1_old_firmware_is_refused_with_both_versions() -> Result<()> {
+fn old_firmware_is_refused_with_both_versions() -> Result<()> {
     let age = |config: &mut Config| {
         let ex = config.model == Model::Ex;
         config.firmware = if ex { FirmwareVersion(5, 0, 1) } else { FirmwareVersion(1, 0, 700) };
@@ -322,7 +322,7 @@ fn h1_old_firmware_is_refused_with_both_versions() -> Result<()> {
 }
 
 #[test]
-fn h3_the_test_that_failed_is_named() -> Result<()> {
+fn the_test_that_failed_is_named() -> Result<()> {
     type Inject = fn(&mut Faults);
     let cases: [(u16, Inject, &str); 3] = [
         (2, |faults| faults.discard_doorbells = true, "the doorbell test failed"),

@@ -65,10 +65,18 @@ impl Package {
         Ok(package)
     }
 
-    /// Opens each folder in `folder` as a package, in order, trusting its [`CERTIFICATE_FILE`].
+    /// Opens the packages in `folder`, in order, trusting its [`CERTIFICATE_FILE`]. A folder with no
+    /// INF, catalog or driver in it is not a package.
     pub fn open_all(folder: &Path) -> Result<Vec<Self>, Error> {
         let mut folders = file::list(folder)?;
-        folders.retain(|path| path.is_dir());
+        let is_part = |file: &PathBuf| {
+            let kind = file.extension().unwrap_or_default();
+            ["inf", "cat", "sys"].iter().any(|part| kind.eq_ignore_ascii_case(part))
+        };
+        // One that cannot be listed may be a package, and opening it says what is wrong.
+        folders.retain(|path| {
+            path.is_dir() && file::list(path).map_or(true, |files| files.iter().any(is_part))
+        });
         if folders.is_empty() {
             return Err(Fault::from("it holds no package's folder").of(folder));
         }

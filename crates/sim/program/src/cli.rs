@@ -6,7 +6,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use ribs_package::Package;
 use ribs_sim_fabric::{CaSpec, Topology};
@@ -89,6 +89,11 @@ impl Setup {
         guests: &[(&str, Model)],
     ) -> Result<(World, [MachineId; N])> {
         let packages = Package::open_all(&self.packages)?;
+        for name in ["ribs-hca", "ribs-ipoib"] {
+            let found =
+                packages.iter().any(|it| it.inf_name.eq_ignore_ascii_case(&format!("{name}.inf")));
+            ensure!(found, "{}: the package is missing", self.packages.join(name).display());
+        }
         let opensm = (self.sm == SubnetManager::Opensm).then_some(("opensm", Model::Lx));
         let topology = self.topology(&[&cards, guests, opensm.as_slice()].concat())?;
         let manager = Options::default().manager.filter(|_| opensm.is_none());
@@ -119,13 +124,17 @@ impl Setup {
         let topology = Topology::load(path).with_context(|| path.display().to_string())?;
         let (found, needed) = (topology.cas().count(), cards.len());
         ensure!(found >= needed, "{}: {needed} CAs are needed, and it has {found}", path.display());
+        if let Some(ca) = topology.cas().take(needed).find(|ca| ca.num_ports() > 2) {
+            let (path, ports) = (path.display(), ca.num_ports());
+            bail!("{path}: {:?} has {ports} ports, and a simulated card one or two", ca.name);
+        }
         Ok(topology)
     }
 
     /// Comes after all other input is known to be good, as it replaces the file.
     pub(crate) fn start_capture(&self, world: &mut World) -> Result<()> {
         let Some(path) = &self.pcap else { return Ok(()) };
-        world.fabric.capture(path).with_context(|| format!("cannot write {}", path.display()))
+        Ok(world.fabric.capture(path)?)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{net::Ipv4Addr, ops::Index, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use ribs_package::Package;
 use ribs_sim_base::{Clock, Entry, Trace};
 use ribs_sim_fabric::{Fabric, ManagerConfig, Topology};
@@ -114,8 +114,6 @@ impl World {
         adjust: impl FnOnce(&mut ribs_sim_hca::Config),
     ) -> Result<(Guid, Hca)> {
         let node = self.topology.cas().nth(ca).context("the topology has too few CAs")?;
-        let ports = node.num_ports();
-        ensure!(ports <= 2, "{:?} has {ports} ports, and a simulated card one or two", node.name);
         let mut config = ribs_sim_hca::Config::new(node);
         adjust(&mut config);
         Ok((node.guid, Hca::new(config, &self.clock, &self.trace, &mut self.fabric)))
