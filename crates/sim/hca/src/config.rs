@@ -45,8 +45,8 @@ pub struct Config {
     pub model: Model,
     pub node_guid: Guid,
     pub system_image_guid: Guid,
-    /// Port 1's. Port 2's is one more.
-    pub port_guid: Guid,
+    /// From port 1.
+    pub port_guids: Vec<Guid>,
     pub firmware: FirmwareVersion,
     /// What QUERY_DEV_LIM reports, and so what the card enforces.
     pub limits: DevLim,
@@ -66,7 +66,7 @@ impl Config {
             model,
             node_guid: node.guid,
             system_image_guid: node.system_image_guid,
-            port_guid: node.port_guid(1),
+            port_guids: (1..=model.ports()).map(|port| node.port_guid(port)).collect(),
             firmware,
             limits: limits(model),
         }

@@ -45,7 +45,6 @@ fn agent(config: &Config) -> Agent {
         .with_num_ports(config.model.ports())
         .with_system_image_guid(config.system_image_guid)
         .with_node_guid(config.node_guid)
-        .with_port_guid(config.port_guid)
         .with_device_id(config.model.device_id())
         .with_revision(0xa0)
         .with_vendor_id(MELLANOX_OUI);
@@ -53,7 +52,12 @@ fn agent(config: &Config) -> Agent {
         Model::Ex => "MT25218 InfiniHostEx Mellanox Technologies",
         Model::Lx => "MT25204 InfiniHostLx Mellanox Technologies",
     };
-    Agent::new(info, NodeDescription::new(description)).expect("the host has memory for two ports")
+    let mut agent = Agent::new(info, NodeDescription::new(description))
+        .expect("the host has memory for two ports");
+    for (number, &guid) in (1..).zip(&config.port_guids) {
+        agent.port_mut(number).expect("the card has this port").set_guid(guid);
+    }
+    agent
 }
 
 impl Ports {

@@ -10,6 +10,11 @@ use ribs_infinihost::{
     regs::{self, CatastrophicKind},
 };
 use ribs_sim_base::pci::Function;
+use ribs_sim_fabric::Topology;
+use ribs_wire::{
+    Guid,
+    smp::{GuidInfo, NodeInfo, Smp},
+};
 
 use crate::{
     assert_violation,
@@ -154,4 +159,23 @@ fn a_failed_card_fills_its_error_buffer_and_stops() {
     rig.card.probe().inject(|faults| faults.catastrophe = Some(CatastrophicKind::PARITY));
     assert!(rig.issue(Hcr::ZERO.with_opcode(Opcode::NOP)).unwrap().go());
     assert_eq!(rig.read(rig.firmware.error_buffer()) >> 24, CatastrophicKind::PARITY.0.into());
+}
+
+#[test]
+fn each_port_has_the_guid_that_the_topology_gives_it() {
+    let file = br#"Switch 8 "switch"
+[1] "card"[1](55)
+[2] "card"[2](77)
+caguid=0x10
+Ca 2 "card"
+[1](55) "switch"[1]
+[2](77) "switch"[2]
+"#;
+    let mut rig = Rig::in_topology(&Topology::parse(file).unwrap()).opened();
+    for (port, guid) in [(1, 0x55), (2, 0x77)] {
+        let node: NodeInfo = rig.mad_ifc_on(port, Smp::get::<NodeInfo>(0)).attribute();
+        assert_eq!((node.node_guid(), node.port_guid()), (Guid(0x10), Guid(guid)));
+        let table: GuidInfo = rig.mad_ifc_on(port, Smp::get::<GuidInfo>(0)).attribute();
+        assert_eq!(table.0[0].get(), guid);
+    }
 }

@@ -129,12 +129,15 @@ pub fn wqe_address(kind: RecordType, qpn: u32, counter: u16) -> u32 {
 impl Rig {
     /// A card that is enabled on the bus, and no more.
     pub fn new() -> Self {
-        let (clock, spec) = (
-            Clock::default(),
-            CaSpec { name: "card".into(), device_id: regs::DEVICE_ID_EX, ports: 2 },
-        );
-        let (trace, topology) = (Trace::new(&clock), Topology::one_switch(&[spec]).unwrap());
-        let mut fabric = Fabric::new(&clock, &trace, &topology, None);
+        let spec = CaSpec { name: "card".into(), device_id: regs::DEVICE_ID_EX, ports: 2 };
+        Self::in_topology(&Topology::one_switch(&[spec]).unwrap())
+    }
+
+    /// Likewise, as a topology's first CA.
+    pub fn in_topology(topology: &Topology) -> Self {
+        let clock = Clock::default();
+        let trace = Trace::new(&clock);
+        let mut fabric = Fabric::new(&clock, &trace, topology, None);
         let mut card =
             Hca::new(Config::new(topology.cas().next().unwrap()), &clock, &trace, &mut fabric);
         let mut host = Machine { memory: vec![0; END], ..Machine::default() };
@@ -144,7 +147,12 @@ impl Rig {
 
     /// With the HCA open, one region, one EQ for all events on INTx, and one CQ.
     pub fn open() -> Self {
-        let mut rig = Self::new();
+        Self::new().opened()
+    }
+
+    /// Brings a new card to where [`Self::open`] leaves one.
+    pub fn opened(self) -> Self {
+        let mut rig = self;
         rig.firmware = rig.query(Opcode::QUERY_FW, 0);
         rig.succeed(Opcode::MAP_FA, 1, &PageMapping::new(0, FIRMWARE, 11));
         rig.succeed(Opcode::RUN_FW, 0, &());
@@ -342,7 +350,11 @@ impl Rig {
     }
 
     pub fn mad_ifc(&mut self, smp: Smp) -> Smp {
-        self.succeed(Opcode::MAD_IFC, 1, &MadIfc::ZERO.with_mad(zerocopy::transmute!(smp)));
+        self.mad_ifc_on(1, smp)
+    }
+
+    pub fn mad_ifc_on(&mut self, port: u32, smp: Smp) -> Smp {
+        self.succeed(Opcode::MAD_IFC, port, &MadIfc::ZERO.with_mad(zerocopy::transmute!(smp)));
         self.get(OUTPUT)
     }
 
