@@ -1,4 +1,6 @@
 //! Cuts the full measurements of Microsoft's headers down to the figures that the source uses.
+//!
+//! It finds them by their names, so the source spells each name whole.
 
 use std::{collections::BTreeSet, path::Path};
 

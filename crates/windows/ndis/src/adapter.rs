@@ -59,7 +59,11 @@ impl Adapter {
     /// Reports the link's speed in bits a second, or with `None` that it is down.
     pub fn indicate_link(&self, speed: Option<u64>) {
         let mut state = sys::NDIS_LINK_STATE {
-            Header: header!(DEFAULT, LINK_STATE, 1),
+            Header: header!(
+                NDIS_OBJECT_TYPE_DEFAULT,
+                NDIS_LINK_STATE_REVISION_1,
+                NDIS_SIZEOF_LINK_STATE_REVISION_1
+            ),
             MediaConnectState: match speed {
                 Some(_) => MediaConnectStateConnected,
                 None => MediaConnectStateDisconnected,
@@ -71,7 +75,11 @@ impl Adapter {
             AutoNegotiationFlags: oid::AUTO_NEGOTIATED,
         };
         let mut indication = sys::NDIS_STATUS_INDICATION {
-            Header: header!(STATUS_INDICATION, 1),
+            Header: header!(
+                NDIS_OBJECT_TYPE_STATUS_INDICATION,
+                NDIS_STATUS_INDICATION_REVISION_1,
+                NDIS_SIZEOF_STATUS_INDICATION_REVISION_1
+            ),
             SourceHandle: self.0,
             StatusCode: NDIS_STATUS_LINK_STATE,
             StatusBuffer: (&raw mut state).cast(),
@@ -125,7 +133,11 @@ impl Adapter {
     /// Registers `miniport` as the adapter's context, and describes it as disconnected.
     pub(crate) fn set_attributes<M: Miniport>(&self, _: &Passive, miniport: &M) -> Result {
         let mut registration = sys::NDIS_MINIPORT_ADAPTER_REGISTRATION_ATTRIBUTES {
-            Header: header!(MINIPORT_ADAPTER_REGISTRATION_ATTRIBUTES, 2),
+            Header: header!(
+                NDIS_OBJECT_TYPE_MINIPORT_ADAPTER_REGISTRATION_ATTRIBUTES,
+                NDIS_MINIPORT_ADAPTER_REGISTRATION_ATTRIBUTES_REVISION_2,
+                NDIS_SIZEOF_MINIPORT_ADAPTER_REGISTRATION_ATTRIBUTES_REVISION_2
+            ),
             MiniportAdapterContext: (&raw const *miniport).cast_mut().cast(),
             AttributeFlags: NDIS_MINIPORT_ATTRIBUTES_NDIS_WDM
                 | NDIS_MINIPORT_ATTRIBUTES_SURPRISE_REMOVE_OK,
@@ -134,19 +146,21 @@ impl Adapter {
         };
         // Nothing wakes the machine: each minimum power state is left as unspecified, which is zero.
         let power = sys::NDIS_PM_CAPABILITIES {
-            Header: const {
-                sys::NDIS_OBJECT_HEADER::named(
-                    "NDIS_OBJECT_TYPE_DEFAULT",
-                    "NDIS_PM_CAPABILITIES_REVISION_2",
-                    "NDIS_SIZEOF_NDIS_PM_CAPABILITIES_REVISION_2",
-                )
-            },
+            Header: sys::header!(
+                NDIS_OBJECT_TYPE_DEFAULT,
+                NDIS_PM_CAPABILITIES_REVISION_2,
+                NDIS_SIZEOF_NDIS_PM_CAPABILITIES_REVISION_2
+            ),
             ..Default::default()
         };
         let Description { mac, mtu, .. } = miniport.description();
         let address = core::array::from_fn(|i| mac.get(i).copied().unwrap_or(0));
         let mut general = sys::NDIS_MINIPORT_ADAPTER_GENERAL_ATTRIBUTES {
-            Header: header!(MINIPORT_ADAPTER_GENERAL_ATTRIBUTES, 2),
+            Header: header!(
+                NDIS_OBJECT_TYPE_MINIPORT_ADAPTER_GENERAL_ATTRIBUTES,
+                NDIS_MINIPORT_ADAPTER_GENERAL_ATTRIBUTES_REVISION_2,
+                NDIS_SIZEOF_MINIPORT_ADAPTER_GENERAL_ATTRIBUTES_REVISION_2
+            ),
             MediaType: NdisMedium802_3,
             PhysicalMediumType: NdisPhysicalMediumInfiniband,
             MtuSize: mtu,

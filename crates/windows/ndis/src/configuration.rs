@@ -31,7 +31,11 @@ pub struct Configuration<'a> {
 impl Adapter {
     pub fn configuration<'a>(&self, passive: &'a Passive) -> Result<Configuration<'a>> {
         let mut object = sys::NDIS_CONFIGURATION_OBJECT {
-            Header: header!(CONFIGURATION_OBJECT, 1),
+            Header: header!(
+                NDIS_OBJECT_TYPE_CONFIGURATION_OBJECT,
+                NDIS_CONFIGURATION_OBJECT_REVISION_1,
+                NDIS_SIZEOF_CONFIGURATION_OBJECT_REVISION_1
+            ),
             NdisHandle: self.0,
             Flags: 0,
         };

@@ -73,7 +73,11 @@ static DRIVER: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
 /// Hands the driver object over to NDIS; the body of a miniport's `DriverEntry`.
 pub fn register<M: Miniport>(_: &Passive, driver: &DriverObject) -> Result {
     let mut characteristics = sys::NDIS_MINIPORT_DRIVER_CHARACTERISTICS {
-        Header: header!(MINIPORT_DRIVER_CHARACTERISTICS, 2),
+        Header: header!(
+            NDIS_OBJECT_TYPE_MINIPORT_DRIVER_CHARACTERISTICS,
+            NDIS_MINIPORT_DRIVER_CHARACTERISTICS_REVISION_2,
+            NDIS_SIZEOF_MINIPORT_DRIVER_CHARACTERISTICS_REVISION_2
+        ),
         MajorNdisVersion: NDIS_MINIPORT_MAJOR_VERSION,
         MinorNdisVersion: NDIS_MINIPORT_MINOR_VERSION,
         MajorDriverVersion: M::VERSION.0,

@@ -87,7 +87,11 @@ pub(crate) fn query<M: Miniport>(miniport: &M, oid: u32, buffer: &mut [u8]) -> O
         }
         OID_GEN_INTERRUPT_MODERATION => {
             let parameters = NDIS_INTERRUPT_MODERATION_PARAMETERS {
-                Header: header!(DEFAULT, INTERRUPT_MODERATION_PARAMETERS, 1),
+                Header: header!(
+                    NDIS_OBJECT_TYPE_DEFAULT,
+                    NDIS_INTERRUPT_MODERATION_PARAMETERS_REVISION_1,
+                    NDIS_SIZEOF_INTERRUPT_MODERATION_PARAMETERS_REVISION_1
+                ),
                 Flags: 0,
                 InterruptModeration: NdisInterruptModerationNotSupported,
             };

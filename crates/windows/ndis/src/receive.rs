@@ -30,13 +30,11 @@ impl ListPool {
     /// `tag` reads as it does in WinDbg.
     pub fn new(adapter: &Adapter, tag: &[u8; 4]) -> Result<Self> {
         let parameters = sys::NET_BUFFER_LIST_POOL_PARAMETERS {
-            Header: const {
-                sys::NDIS_OBJECT_HEADER::named(
-                    "NDIS_OBJECT_TYPE_DEFAULT",
-                    "NET_BUFFER_LIST_POOL_PARAMETERS_REVISION_1",
-                    "NDIS_SIZEOF_NET_BUFFER_LIST_POOL_PARAMETERS_REVISION_1",
-                )
-            },
+            Header: sys::header!(
+                NDIS_OBJECT_TYPE_DEFAULT,
+                NET_BUFFER_LIST_POOL_PARAMETERS_REVISION_1,
+                NDIS_SIZEOF_NET_BUFFER_LIST_POOL_PARAMETERS_REVISION_1
+            ),
             ProtocolId: NDIS_PROTOCOL_ID_DEFAULT,
             fAllocateNetBuffer: 1,
             ContextSize: 0,

@@ -23,30 +23,16 @@ pub struct NDIS_OBJECT_HEADER {
 }
 assert_layout!(NDIS_OBJECT_HEADER { Type, Revision, Size });
 
-impl NDIS_OBJECT_HEADER {
-    /// From the names of the three constants.
-    pub const fn named(kind: &str, revision: &str, size: &str) -> Self {
-        Self {
-            Type: constant(kind) as u8,
-            Revision: constant(revision) as u8,
-            Size: constant(size) as u16,
-        }
-    }
-}
-
-/// The header of `NDIS_<name>` at a revision, with the object type `NDIS_OBJECT_TYPE_<kind>`.
+/// An `NDIS_OBJECT_HEADER`, from the names of its type, revision and size.
 macro_rules! header {
-    ($kind:ident, $name:ident, $revision:literal) => {
+    ($kind:ident, $revision:ident, $size:ident) => {
         const {
-            $crate::sys::NDIS_OBJECT_HEADER::named(
-                concat!("NDIS_OBJECT_TYPE_", stringify!($kind)),
-                concat!("NDIS_", stringify!($name), "_REVISION_", $revision),
-                concat!("NDIS_SIZEOF_", stringify!($name), "_REVISION_", $revision),
-            )
+            $crate::sys::NDIS_OBJECT_HEADER {
+                Type: ribs_wdk_abi::constant(stringify!($kind)) as u8,
+                Revision: ribs_wdk_abi::constant(stringify!($revision)) as u8,
+                Size: ribs_wdk_abi::constant(stringify!($size)) as u16,
+            }
         }
-    };
-    ($name:ident, $revision:literal) => {
-        $crate::sys::header!($name, $name, $revision)
     };
 }
 pub(crate) use header;
