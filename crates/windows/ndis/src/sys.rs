@@ -7,7 +7,7 @@
 
 use core::ffi::c_void;
 
-use ribs_wdk_abi::{assert_layout, constant};
+use ribs_wdk_abi::assert_layout;
 use wdk_sys::{DEVICE_OBJECT, DRIVER_OBJECT, GUID, MDL, UNICODE_STRING};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
