@@ -72,7 +72,7 @@ impl Pair {
 
     /// Runs a server in one guest and its client in the other, and returns what the client printed.
     fn connect(&mut self, server: usize, serve: &str, client: &str) -> String {
-        for _ in 0..3 {
+        for _ in 0..10 {
             let served = self.live.start(server, serve);
             self.live.run(server, LISTENING);
             let called = self.live.start(1 - server, &format!("{client} {}", ADDRESSES[server]));

@@ -143,29 +143,24 @@ pub(crate) fn say(line: impl std::fmt::Display) {
     let _ = writeln!(io::stdout(), "{line}");
 }
 
-pub fn main() -> ExitCode {
+/// Runs a command if its input was good, and reports either's failure.
+fn conclude<T>(command: Result<T>, run: impl FnOnce(T) -> Result<u8>) -> ExitCode {
     const FAILED_RUN: u8 = 1;
     const BAD_INPUT: u8 = 2;
-    let (bad_input, failed) = (|error| (BAD_INPUT, error), |error| (FAILED_RUN, error));
-    let status = match Cli::parse().command {
-        Command::Demo(setup) => {
-            Demo::new(&setup).map_err(bad_input).and_then(|it| it.run().map(|()| 0).map_err(failed))
-        }
-        Command::Load(arguments) => Load::new(&arguments)
-            .map_err(bad_input)
-            .and_then(|it| it.run().map(|()| 0).map_err(failed)),
-        Command::Linux(arguments) => {
-            Linux::new(&arguments).map_err(bad_input).and_then(|it| it.run().map_err(failed))
-        }
-        Command::Qemu(arguments) => {
-            Hosted::new(&arguments).map_err(bad_input).and_then(|it| it.run().map_err(failed))
-        }
+    let (error, status) = match command.map(run) {
+        Ok(Ok(status)) => return status.into(),
+        Ok(Err(error)) => (error, FAILED_RUN),
+        Err(error) => (error, BAD_INPUT),
     };
-    match status {
-        Ok(status) => ExitCode::from(status),
-        Err((code, error)) => {
-            eprintln!("error: {error:#}");
-            ExitCode::from(code)
-        }
+    eprintln!("error: {error:#}");
+    status.into()
+}
+
+pub fn main() -> ExitCode {
+    match Cli::parse().command {
+        Command::Demo(setup) => conclude(Demo::new(&setup), |demo| demo.run().map(|()| 0)),
+        Command::Load(arguments) => conclude(Load::new(&arguments), |load| load.run().map(|()| 0)),
+        Command::Linux(arguments) => conclude(Linux::new(&arguments), Linux::run),
+        Command::Qemu(arguments) => conclude(Hosted::new(&arguments), Hosted::run),
     }
 }
