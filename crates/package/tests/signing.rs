@@ -142,6 +142,8 @@ fn missing_and_surplus_files_are_named() {
     fs::write(folder.join("b.INF"), INF).unwrap();
     assert_refused(open(folder), folder, "more than one INF");
     fs::create_dir(folder.join("package")).unwrap();
+    assert_refused(Package::open_all(folder), folder, "no package's folder");
+    fs::write(folder.join("package/a.inf"), INF).unwrap();
     assert_refused(Package::open_all(folder), CERTIFICATE_FILE, "it is missing");
 }
 
