@@ -7,7 +7,7 @@ mod linux;
 use std::{fs, io::Write, path::Path};
 
 use linux::Shell;
-use ribs_sim_base::{Clock, Topic, Trace};
+use ribs_sim_base::{Clock, Trace};
 use ribs_sim_fabric::{CaSpec, Fabric, ManagerConfig, Topology};
 use ribs_sim_hca::{Config, Hca, Model, Probe};
 use ribs_sim_qemu::{Guest, Live, ipoib_script};
@@ -87,19 +87,20 @@ impl Pair {
     }
 
     /// Unloads both drivers. Neither the kernels nor the cards may have had anything to complain of.
+    ///
+    /// The manager rests meanwhile: Linux warns of an SMP that arrives while it destroys QP0.
     fn unload(&mut self) {
+        self.both(|_| "rmmod ib_ipoib".into());
+        self.live.surroundings.set_manager(None);
         assert_eq!(self.both(|_| linux::UNLOAD.into()), ["", ""]);
+        self.live.surroundings.set_manager(Some(ManagerConfig::default()));
         assert!(self.probes.iter().all(|probe| probe.counters().refusals == 0));
     }
 }
 
 impl Drop for Pair {
     fn drop(&mut self) {
-        self.trace
-            .since(0)
-            .iter()
-            .filter(|entry| entry.topic == Topic::Device)
-            .for_each(|entry| println!("{entry}"));
+        self.trace.since(0).iter().for_each(|entry| println!("{entry}"));
     }
 }
 
