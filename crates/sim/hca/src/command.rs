@@ -13,7 +13,7 @@ use ribs_sim_base::pci::Host;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{
-    Hca,
+    CommandFault, Hca,
     error::{Error, Result, error, require},
     firmware::Phase,
     icm,
@@ -28,8 +28,15 @@ pub(crate) struct Commands {
     pub hcr: Hcr,
     /// When the firmware takes the command in the register, if it completes by event.
     accept_at: Option<Duration>,
-    /// The commands in order, each with the time of its completion.
-    queue: VecDeque<(Duration, Hcr)>,
+    queue: VecDeque<Queued>,
+}
+
+#[derive(Clone, Copy)]
+struct Queued {
+    command: Hcr,
+    /// When it completes.
+    end: Duration,
+    fault: Option<CommandFault>,
 }
 
 fn latency(opcode: Opcode) -> Duration {
@@ -89,23 +96,27 @@ impl Hca {
         );
         *self.probe.count().commands.entry(hcr.opcode()).or_default() += 1;
         let now = self.clock.now();
-        let start = queue.back().map_or(now, |&(end, _)| end.max(now));
-        queue.push_back((start + latency(hcr.opcode()), *hcr));
+        let start = queue.back().map_or(now, |last| last.end.max(now));
+        let (mut end, fault) =
+            (start + latency(hcr.opcode()), self.probe.take_command_fault(hcr.opcode()));
+        if let Some(CommandFault::Stall(delay)) = fault {
+            end += delay;
+        }
+        queue.push_back(Queued { command: *hcr, end, fault });
         *accept_at = hcr.event().then_some(now + ACCEPT_TIME);
         Ok(())
     }
 
     pub(crate) fn command_deadline(&self) -> Option<Duration> {
-        self.commands.accept_at.into_iter().chain(self.next_command().map(|(end, _)| end)).min()
+        self.commands.accept_at.into_iter().chain(self.next_command().map(|next| next.end)).min()
     }
 
-    fn next_command(&self) -> Option<(Duration, Hcr)> {
+    fn next_command(&self) -> Option<Queued> {
         let stalled = self.probe.faults().stalled_command;
-        self.commands
-            .queue
-            .front()
-            .copied()
-            .filter(|(_, command)| Some(command.opcode()) != stalled)
+        let next = self.commands.queue.front().copied();
+        next.filter(|it| {
+            Some(it.command.opcode()) != stalled && it.fault != Some(CommandFault::Hang)
+        })
     }
 
     pub(crate) fn run_commands(&mut self, host: &mut dyn Host) -> Result {
@@ -113,9 +124,11 @@ impl Hca {
         if self.commands.accept_at.take_if(|time| *time <= now).is_some() {
             self.commands.hcr.set_go(false);
         }
-        while let Some((_, command)) = self.next_command().filter(|&(end, _)| end <= now) {
+        while let Some(Queued { command, fault, .. }) =
+            self.next_command().filter(|it| it.end <= now)
+        {
             self.commands.queue.pop_front();
-            let (status, result) = match self.execute(host, &command) {
+            let (status, result) = match self.execute(host, &command, fault) {
                 Ok(result) => (Status::OK, result),
                 // These two are answers rather than complaints.
                 Err(Error::Command(status @ (Status::LAM_NOT_PRESENT | Status::BAD_PACKET), _)) => {
@@ -144,10 +157,16 @@ impl Hca {
     }
 
     /// Returns the immediate result, if the command has one.
-    fn execute(&mut self, host: &mut dyn Host, command: &Hcr) -> Result<Option<u64>> {
+    fn execute(
+        &mut self,
+        host: &mut dyn Host,
+        command: &Hcr,
+        fault: Option<CommandFault>,
+    ) -> Result<Option<u64>> {
         let (opcode, number) = (command.opcode(), command.in_modifier());
-        if let Some((_, status)) =
-            self.probe.faults().failing_command.filter(|fault| fault.0 == opcode)
+        let failing = self.probe.faults().failing_command.filter(|fault| fault.0 == opcode);
+        if let Some(CommandFault::Fail(status)) =
+            fault.or(failing.map(|(_, status)| CommandFault::Fail(status)))
         {
             return Err(Error::Command(status, "a fault was injected".into()));
         }

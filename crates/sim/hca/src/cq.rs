@@ -156,7 +156,7 @@ impl Hca {
         }
         let ring = Place { key: context.lkey(), pd: context.pd(), address: context.start() };
         let place = ring.offset(u64::from(context.producer_index() % size) * Cqe::SIZE as u64);
-        match self.memory.publish(host, place, cqe.as_bytes()) {
+        match self.memory.publish(host, place, self.garble_cqe(cqe).as_bytes()) {
             Err(Error::Work(_, why)) => {
                 self.fail_cq(host, cqn, QueueStatus::WRITE_FAILED, &why)?;
                 return Ok(false);

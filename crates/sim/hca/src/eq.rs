@@ -13,6 +13,7 @@ use crate::{
     Hca,
     error::{Error, Result, error, require},
     memory::Place,
+    probe::spend,
 };
 
 /// The interrupt number that means INTx.
@@ -105,6 +106,11 @@ impl Hca {
         Ok(())
     }
 
+    /// The EQ that commands complete to.
+    pub(crate) fn control_eq(&self) -> Option<u8> {
+        self.hca.eqs.routes.get(&EventType::COMMAND).copied()
+    }
+
     /// Reports an event to the EQ that its type is mapped to, if any.
     pub(crate) fn report(&mut self, host: &mut dyn Host, event: Eqe) -> Result {
         match self.hca.eqs.routes.get(&event.event_type()) {
@@ -132,7 +138,8 @@ impl Hca {
         }
         let size = 1 << eq.log_size();
         // The last free entry is kept for the news that there are no more.
-        let overflows = waiting(eq) + 1 >= size && !eq.ignore_overrun();
+        let overflows = (waiting(eq) + 1 >= size && !eq.ignore_overrun())
+            || event.event_type() == EventType::EQ_OVERFLOW;
         if overflows {
             eq.set_status(QueueStatus::OVERFLOW);
             event = Eqe::ZERO.with_event_type(EventType::EQ_OVERFLOW);
@@ -140,6 +147,7 @@ impl Hca {
         let ring = Place { key: eq.lkey(), pd: eq.pd(), address: eq.start() };
         let place = ring.offset(u64::from(eq.producer_index() % size) * Eqe::SIZE as u64);
         eq.set_producer_index(eq.producer_index().wrapping_add(1));
+        let event = self.garble_eqe(event);
         self.memory.publish(host, place, event.as_bytes()).map_err(|error| match error {
             Error::Work(_, why) => error!(Violation, "EQ {eqn} cannot be written: {why}"),
             other => other,
@@ -160,11 +168,27 @@ impl Hca {
         if eq.state() == EqState::ARMED {
             eq.set_state(EqState::FIRED);
         }
-        if self.probe.faults().suppress_interrupts {
-            return;
+        let interrupt = eq.interrupt();
+        if spend(&mut self.probe.faults_mut().lost_interrupts) {
+            self.probe.count().lost_interrupts += 1;
+        } else if !self.probe.faults().suppress_interrupts {
+            self.probe.count().interrupts += 1;
+            self.signal(host, eqn, interrupt);
         }
-        self.probe.count().interrupts += 1;
-        match eq.interrupt().checked_sub(INTERRUPT_MSI_X) {
+    }
+
+    /// Interrupts for each EQ in turn, whatever it holds.
+    pub(crate) fn interrupt_for_nothing(&mut self, host: &mut dyn Host) {
+        let (queues, turn) =
+            (&self.hca.eqs.queues, self.probe.count().spurious_interrupts as usize);
+        if let Some((&eqn, eq)) = queues.iter().nth(turn % queues.len().max(1)) {
+            self.probe.count().spurious_interrupts += 1;
+            self.signal(host, eqn, eq.interrupt());
+        }
+    }
+
+    fn signal(&mut self, host: &mut dyn Host, eqn: u8, interrupt: u8) {
+        match interrupt.checked_sub(INTERRUPT_MSI_X) {
             None => self.pci.want_intx(host, true),
             Some(vector) if self.pci.signal(host, vector) => {}
             Some(vector) => self.refuse(format_args!(

@@ -12,6 +12,7 @@ mod cq;
 mod datagram;
 mod eq;
 mod error;
+mod faults;
 mod firmware;
 mod icm;
 mod mcg;
@@ -33,9 +34,8 @@ use std::{
 };
 
 pub use config::{Config, Model};
-pub use probe::{Counters, Faults, Probe};
+pub use probe::{CommandFault, Counters, Faults, Probe};
 use ribs_infinihost::{
-    eq::{Eqe, EventType},
     init::InitHca,
     regs::{self, CatastrophicKind},
 };
@@ -97,6 +97,8 @@ struct Objects {
     half_doorbells: BTreeMap<u32, (u64, Vec<u8>)>,
     /// Whether a doorbell's counter may rightly be ahead of the card's.
     lost_doorbells: bool,
+    /// No spurious interrupt comes before this.
+    next_spurious: Duration,
 }
 
 impl Hca {
@@ -178,12 +180,7 @@ impl Hca {
     }
 
     fn work(&mut self, host: &mut dyn Host) -> Result {
-        if let Some(kind) = self.probe.take_catastrophe() {
-            if self.is_working() {
-                self.report(host, Eqe::ZERO.with_event_type(EventType::LOCAL_CATASTROPHIC))?;
-            }
-            self.fail(kind);
-        }
+        self.strike(host)?;
         if !self.is_working() {
             self.ports.idle();
             return Ok(());
@@ -253,13 +250,13 @@ impl Function for Hca {
     }
 
     fn deadline(&self) -> Option<Duration> {
-        let urgent = self.violation.is_some() || self.probe.faults().catastrophe.is_some();
-        if urgent || (self.is_working() && !self.hca.loopback.is_empty()) {
+        if self.violation.is_some() || (self.is_working() && !self.hca.loopback.is_empty()) {
             return Some(self.clock.now());
         }
         let queues = self.hca.schedule.values().min().copied();
         let own = [self.command_deadline(), queues, self.ports.agent.deadline()];
-        own.into_iter().flatten().filter(|_| self.is_working()).chain(self.ports.deadline()).min()
+        let own = own.into_iter().flatten().filter(|_| self.is_working());
+        own.chain(self.ports.deadline()).chain(self.fault_deadline()).min()
     }
 
     fn advance(&mut self, host: &mut dyn Host) -> std::result::Result<(), Violation> {

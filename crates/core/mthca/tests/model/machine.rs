@@ -21,7 +21,7 @@ use ibbus::{
     lower::{ClInterface, HcaRegistration, RegisteredHca, Registration},
     verbs::{Callback, Direction, DmaAddresses, Segment},
 };
-use ribs_infinihost::{PAGE_SIZE, regs};
+use ribs_infinihost::PAGE_SIZE;
 use ribs_mthca::{
     Device, Interrupts, Platform,
     platform::{Dma, Pci, Threads},
@@ -30,8 +30,8 @@ use ribs_sim_base::{
     Clock, Trace,
     pci::{DmaFault, Function, Host},
 };
-use ribs_sim_fabric::{CaSpec, Fabric, Topology};
-use ribs_sim_hca::{Config, Hca, Probe};
+use ribs_sim_fabric::{Fabric, Topology};
+use ribs_sim_hca::{Config, Hca, Model, Probe};
 use triomphe::Arc;
 
 const MSI_X_CONTROL: u16 = 0x86;
@@ -130,8 +130,8 @@ pub fn passive() -> Passive {
 pub fn boot(ports: u8, granted: u32, configure: impl FnOnce(&mut Config)) -> Arc<Device<Rig>> {
     let clock = Clock::default();
     let trace = Trace::new(&clock);
-    let ca = CaSpec { name: "card".into(), device_id: regs::DEVICE_ID_EX, ports };
-    let topology = Topology::one_switch(&[ca]).unwrap();
+    let model = if ports == 1 { Model::Lx } else { Model::Ex };
+    let topology = Topology::one_switch(&[model.ca("card")]).unwrap();
     let mut fabric = Fabric::new(&clock, &trace, &topology, None);
     let mut config = Config::new(topology.cas().next().unwrap());
     configure(&mut config);

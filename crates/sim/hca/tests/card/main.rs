@@ -1,6 +1,7 @@
 //! What the model refuses and how it fails, which a correct driver such as Linux's never shows.
 
 mod control;
+mod faults;
 mod immediate;
 mod queues;
 mod rig;

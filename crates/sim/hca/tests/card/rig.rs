@@ -20,8 +20,8 @@ use ribs_sim_base::{
     Clock, Trace,
     pci::{DmaFault, Function, Host, Violation},
 };
-use ribs_sim_fabric::{CaSpec, Fabric, Topology};
-use ribs_sim_hca::{Config, Hca};
+use ribs_sim_fabric::{Fabric, Topology};
+use ribs_sim_hca::{Config, Hca, Model};
 use ribs_wire::{
     Mtu,
     smp::{PortInfo, Smp},
@@ -130,8 +130,7 @@ pub fn wqe_address(kind: RecordType, qpn: u32, counter: u16) -> u32 {
 impl Rig {
     /// A card that is enabled on the bus, and no more.
     pub fn new() -> Self {
-        let spec = CaSpec { name: "card".into(), device_id: regs::DEVICE_ID_EX, ports: 2 };
-        Self::in_topology(&Topology::one_switch(&[spec]).unwrap())
+        Self::in_topology(&Topology::one_switch(&[Model::Ex.ca("card")]).unwrap())
     }
 
     /// Likewise, as a topology's first CA.
@@ -139,11 +138,18 @@ impl Rig {
         let clock = Clock::default();
         let trace = Trace::new(&clock);
         let mut fabric = Fabric::new(&clock, &trace, topology, None);
-        let mut card =
+        let card =
             Hca::new(Config::new(topology.cas().next().unwrap()), &clock, &trace, &mut fabric);
-        let mut host = Machine { memory: vec![0; END], ..Machine::default() };
-        card.config_write(&mut host, 4, &[6]);
-        Self { card, host, firmware: QueryFw::ZERO, trace, clock, events: 0, completions: 0 }
+        let host = Machine { memory: vec![0; END], ..Machine::default() };
+        let mut rig =
+            Self { card, host, firmware: QueryFw::ZERO, trace, clock, events: 0, completions: 0 };
+        rig.enable();
+        rig
+    }
+
+    /// Turns on memory decoding and DMA.
+    pub fn enable(&mut self) {
+        self.card.config_write(&mut self.host, 4, &[6]);
     }
 
     /// With the HCA open, one region, one EQ for all events on INTx, and one CQ.
