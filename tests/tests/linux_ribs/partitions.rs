@@ -4,6 +4,7 @@ use std::{net::Ipv4Addr, time::Duration};
 
 use ribs_sim::Options;
 use ribs_sim_hca::Model;
+use ribs_sim_opensm::Settings;
 use ribs_tests::traced;
 
 use crate::site::*;
@@ -21,7 +22,8 @@ fn i6_a_partition_carries_unicast_and_multicast_for_its_members_alone() {
     let partitions = format!(
         "Default=0x7fff,ipoib:ALL=full;\nSecond=0x0001,ipoib:{alpha:#x}=full,{linux:#x}=full;\n"
     );
-    site.world().add_workstation().unwrap().start_opensm_with(&partitions).unwrap();
+    let settings = Settings { partitions: &partitions, ..Settings::default() };
+    site.world().add_workstation().unwrap().start_opensm_with(&settings).unwrap();
     let (default, member) = (site.bind(0, "ib0", DEFAULT, 1), site.bind(0, "ib1", PARTITION, 1));
     // beta tries the partition's addresses on the only adapter that it may use.
     let outsider = site.bind(1, "ib0", PARTITION, 3);

@@ -13,8 +13,10 @@ mod mad_layer;
 mod pace;
 mod process;
 mod protocol;
+mod settings;
 mod workstation;
 
 pub use pace::Pace;
 pub use process::Output;
+pub use settings::Settings;
 pub use workstation::{Job, Workstation};

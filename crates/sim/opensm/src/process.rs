@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal};
 
 /// Where Debian and Fedora keep it.
 const LIBRARIES: [&str; 2] =
@@ -49,7 +50,7 @@ impl Process {
             // Other variables could send the library to a server elsewhere.
             .env_clear()
             .envs([("IBSIM_SOCKNAME", base), ("SIM_HOST", "ribs")])
-            .envs([("OSM_TMP_DIR", &folder), ("OSM_CACHE_DIR", &folder)])
+            .envs([("OSM_TMP_DIR", &folder), ("OSM_CACHE_DIR", &folder.join(".."))])
             .stdin(Stdio::null())
             .stdout(File::create(folder.join("stdout"))?)
             .stderr(File::create(folder.join("stderr"))?)
@@ -61,6 +62,11 @@ impl Process {
 
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// Sends SIGHUP.
+    pub fn hang_up(&self) -> Result<()> {
+        Ok(rustix::process::kill_process(Pid::from_child(&self.child), Signal::HUP)?)
     }
 
     /// The whole lines of standard output since the last call.

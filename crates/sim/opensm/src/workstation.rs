@@ -1,19 +1,14 @@
-use std::{collections::BTreeMap, fs, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use ribs_sim_base::{Clock, Topic, Trace};
 use ribs_sim_fabric::{Fabric, ManagementPort, Node};
 use tempfile::TempDir;
 
-use crate::{Output, mad_layer::MadLayer, process::Process};
+use crate::{Output, Settings, mad_layer::MadLayer, process::Process};
 
 /// How often the programs' sockets are looked at.
 const POLL_INTERVAL: Duration = Duration::from_micros(500);
-/// In place of the host's own settings.
-const OPENSM_CONF: &str =
-    "force_log_flush TRUE\nlog_file stdout\npartition_config_file ../partitions\n";
-/// The one that OpenSM makes by default.
-const DEFAULT_PARTITION: &str = "Default=0x7fff,ipoib:ALL=full;\n";
 
 /// A program that has been started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,15 +51,27 @@ impl Workstation {
 
     /// Starts OpenSM, whose log goes to the trace. It is an error of [`Self::advance`] if it ends.
     pub fn start_opensm(&mut self) -> Result<()> {
-        self.start_opensm_with(DEFAULT_PARTITION)
+        self.start_opensm_with(&Settings::default())
     }
 
-    /// Like [`Self::start_opensm`], with this text as its `partitions.conf`.
-    pub fn start_opensm_with(&mut self, partitions: &str) -> Result<()> {
-        fs::write(self.folder.path().join("opensm.conf"), OPENSM_CONF)?;
-        fs::write(self.folder.path().join("partitions"), partitions)?;
+    pub fn start_opensm_with(&mut self, settings: &Settings) -> Result<()> {
+        settings.write(self.folder.path())?;
         self.opensm = Some(self.start("opensm", &["--config", "../opensm.conf"])?);
         Ok(())
+    }
+
+    /// Has OpenSM, which must have finished starting, take other settings as far as it can.
+    pub fn reconfigure_opensm(&mut self, settings: &Settings) -> Result<()> {
+        settings.write(self.folder.path())?;
+        self.opensm.and_then(|job| self.running.get(&job)).context("no OpenSM runs")?.hang_up()
+    }
+
+    /// Ends OpenSM, if it runs, with no word to the subnet.
+    pub fn kill_opensm(&mut self) {
+        if let Some(job) = self.opensm.take() {
+            self.running.remove(&job);
+            self.mads.disconnect(job.0);
+        }
     }
 
     /// Starts a program that uses libibumad, such as `ibnetdiscover`.

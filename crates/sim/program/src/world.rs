@@ -59,7 +59,7 @@ pub struct World {
     options: Options,
     machines: Vec<Machine>,
     stacks: Vec<(MachineId, Stack)>,
-    workstation: Option<Workstation>,
+    workstations: Vec<Workstation>,
     pace: Pace,
     watcher: Option<Watcher>,
 }
@@ -83,7 +83,7 @@ impl World {
             options,
             machines,
             stacks,
-            workstation: None,
+            workstations: Vec::new(),
             pace: Pace::default(),
             watcher: None,
         }
@@ -156,19 +156,28 @@ impl World {
         stack
     }
 
-    /// Gives the topology's last CA to the host's OpenSM and diagnostics. They live in real time, so
-    /// from now on virtual time passes no faster, and a seed no longer replays.
+    /// Gives the topology's last CA to the host's OpenSM and diagnostics, and at each further call
+    /// the one before. They live in real time, so from now on virtual time passes no faster, and a
+    /// seed no longer replays.
     pub fn add_workstation(&mut self) -> Result<&mut Workstation> {
-        let ca = self.topology.cas().last().context("the topology has no CA")?;
+        let cas: Vec<_> = self.topology.cas().collect();
+        let index = self.workstations.len();
+        let ca = cas.iter().nth_back(index).context("the topology has too few CAs")?;
         let workstation = Workstation::new(&self.clock, &self.trace, &mut self.fabric, ca)?;
-        Ok(self.workstation.insert(workstation))
+        self.workstations.push(workstation);
+        Ok(self.workstation(index))
     }
 
-    /// Runs a program such as `ibnetdiscover` on the workstation, to its end.
+    /// They are counted from zero, as they were added.
+    pub fn workstation(&mut self, index: usize) -> &mut Workstation {
+        &mut self.workstations[index]
+    }
+
+    /// Runs a program such as `ibnetdiscover` on the first workstation, to its end.
     pub fn diagnose(&mut self, program: &str, args: &[&str]) -> Result<Output> {
-        let workstation = self.workstation.as_mut().context("there is no workstation")?;
+        let workstation = self.workstations.first_mut().context("there is no workstation")?;
         let job = workstation.start(program, args)?;
-        let output = self.run_until(TASK_LIMIT, |it| it.workstation.as_mut()?.take_output(job))?;
+        let output = self.run_until(TASK_LIMIT, |it| it.workstation(0).take_output(job))?;
         output.with_context(|| format!("{program} has not ended after {TASK_LIMIT:?}"))
     }
 
@@ -196,7 +205,7 @@ impl World {
                 _ if self.clock.now() < end => end,
                 _ => return Ok(None),
             };
-            if self.workstation.is_some() {
+            if !self.workstations.is_empty() {
                 self.pace.wait(next.saturating_sub(self.clock.now()));
             }
             self.clock.advance_to(next);
@@ -242,7 +251,7 @@ impl World {
 
     pub(crate) fn advance(&mut self) -> Result<()> {
         self.fabric.advance();
-        self.workstation.iter_mut().try_for_each(Workstation::advance)?;
+        self.workstations.iter_mut().try_for_each(Workstation::advance)?;
         for machine in &self.machines {
             machine.advance()?;
         }
@@ -256,8 +265,8 @@ impl World {
     pub(crate) fn deadline(&self) -> Option<Duration> {
         let machines = self.machines.iter().map(Machine::deadline);
         let stacks = self.stacks.iter().map(|(_, stack)| stack.deadline());
-        let workstation = self.workstation.as_ref().and_then(Workstation::deadline);
-        machines.chain(stacks).chain([self.fabric.deadline(), workstation]).flatten().min()
+        let workstations = self.workstations.iter().map(Workstation::deadline);
+        machines.chain(stacks).chain(workstations).chain([self.fabric.deadline()]).flatten().min()
     }
 
     fn show_trace(&mut self) {
