@@ -38,6 +38,11 @@ pub fn passive() -> Passive {
     unsafe { Passive::assume() }
 }
 
+/// For [`Interface::new`].
+pub fn is_passive() -> bool {
+    Kernel::with(Kernel::irql) == 0
+}
+
 /// One machine with both kinds of card, or with the software HCA. It has only the HCA package, so
 /// that clients have the children to themselves.
 pub struct Lab {
@@ -151,7 +156,7 @@ impl Port {
         // SAFETY: the query has succeeded.
         let (code, interface) = unsafe {
             let table = table.assume_init();
-            ((*table.verbs).poll_cq as usize, Interface::new(table)?)
+            ((*table.verbs).poll_cq as usize, Interface::new(table, is_passive)?)
         };
         let news = News::default();
         let client = interface.open(&passive(), news.clone())?;

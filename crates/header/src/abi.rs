@@ -146,8 +146,8 @@ fn irql(table: &Ident, comment: &str) -> Result<&'static str> {
     }
     Ok(match table.to_string().as_str() {
         "Verbs" => PASSIVE,
-        "AlInterface" | "ClientCallbacks" => UP_TO_DISPATCH,
-        "Callback" => DISPATCH,
+        "AlInterface" => UP_TO_DISPATCH,
+        "Callback" | "ClientCallbacks" => DISPATCH,
         _ => bail!("a function of {table} does not state its IRQL: {comment}"),
     })
 }

@@ -15,7 +15,7 @@ assert_sizes! {
     Group = 60, GroupRequest = 40, MadRequest = 80, Path = 56, PathRequest = 40, Patience = 8,
     PkeyEntry = 4, PortAttributes = 32,
     AgentRequest = 8, MadArrival = 72, Table = 24, TableRequest = 40,
-    CmEvent = 48, ConnectRequest = 120, ConnectionInfo = 104, IpHeader = 36, ListenRequest = 16,
+    CmEvent = 56, ConnectRequest = 120, ConnectionInfo = 104, IpHeader = 36, ListenRequest = 16,
     LookupRequest = 96, Offer = 32, Service = 24,
     AddressHandle = 64, AddressVector = 52, Callback = 16, Completion = 40, CqInfo = 8,
     Datagram = 48, DmaAddresses = 16, HcaAttributes = 128, Keys = 8, Posted = 8, QpChange = 8,

@@ -7,6 +7,16 @@
 //!
 //! Both edges carry the HCA driver's [`verbs`], which clients call directly.
 //!
+//! Items that this documentation hides serve ribs' own drivers, and may change in any release.
+//!
+//! # Dropping
+//!
+//! All that comes from an [`upper::Interface`] may be dropped in any order, at up to DISPATCH_LEVEL.
+//! At PASSIVE_LEVEL an object is destroyed there and then, unless another still needs it. Above
+//! that it stays as it is, with its keys and callbacks, until something else from the same query is
+//! made or dropped at PASSIVE_LEVEL. So keep the `Interface`, and drop it last, when your device
+//! stops.
+//!
 //! # The ABI
 //!
 //! A table grows only at its end, with a new version; every other `#[repr(C)]` type is frozen.
@@ -50,6 +60,7 @@ macro_rules! open_enum {
 mod event;
 mod interface;
 mod irql;
+mod kept;
 mod layout;
 pub mod lower;
 mod roster;

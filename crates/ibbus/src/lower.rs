@@ -66,7 +66,7 @@ pub struct HcaRegistration {
     ) -> Status,
 }
 
-/// An HCA driver's registration with ibbus. Dropping it, at PASSIVE_LEVEL, unregisters.
+/// An HCA driver's registration with ibbus. Dropping it unregisters.
 pub struct Registration<P> {
     table: ClInterface,
     _interface: Reference,
@@ -83,7 +83,7 @@ impl<P: Provider> Registration<P> {
     ///
     /// # Safety
     ///
-    /// `table` is the result of a successful query.
+    /// `table` is the result of a successful query. The registration is dropped at PASSIVE_LEVEL.
     pub unsafe fn new(_: &Passive, table: ClInterface, provider: Arc<P>) -> Result<Self> {
         unsafe extern "efiapi" fn process_mad<P: Provider>(
             hca: Handle,
@@ -143,14 +143,15 @@ impl RegisteredHca {
     /// # Safety
     ///
     /// Both tables are as long as they say. Neither the result nor anything made from it is used,
-    /// or owns a verbs object, once the HCA driver has unregistered.
+    /// or owns a verbs object, once the HCA driver has unregistered. They are dropped only at
+    /// PASSIVE_LEVEL.
     pub unsafe fn new(table: *const HcaRegistration) -> Result<Self> {
         // SAFETY: a table is read past its size and version only once those have been checked.
         unsafe {
             check_table::<HcaRegistration>(ClInterface::VERSION, (*table).version, (*table).size)?;
             let table = *table;
             check_table::<Verbs>(Verbs::VERSION, (*table.verbs).version, (*table.verbs).size)?;
-            Ok(Self { table, hca: Hca::new(*table.verbs, table.hca, None)? })
+            Ok(Self { table, hca: Hca::new(*table.verbs, table.hca, None, || true)? })
         }
     }
 

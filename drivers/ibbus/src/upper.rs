@@ -13,7 +13,7 @@ use ibbus::{
     },
 };
 use ribs_access::{Call, Callee, ClientId, Host};
-use ribs_wdm::{InterfaceRequest, Passive, boxed, pnp::Child};
+use ribs_wdm::{Dispatch, InterfaceRequest, Passive, boxed, pnp::Child};
 use triomphe::Arc;
 
 use crate::{adapter::Adapter, lower::Socket, reference};
@@ -75,7 +75,14 @@ unsafe impl Send for Callbacks {}
 unsafe impl Sync for Callbacks {}
 
 impl Callee for Callbacks {
+    /// At one IRQL always, so that a client cannot come to rely on a lower one.
     fn call(&self, call: Call<'_>) {
+        Dispatch::raise(|_| self.deliver(call));
+    }
+}
+
+impl Callbacks {
+    fn deliver(&self, call: Call<'_>) {
         fn status<T>(result: Result<T>) -> Status {
             result.map(drop).into()
         }

@@ -191,7 +191,7 @@ typedef UINT32 IB_DIRECTION;
 typedef struct {
     // A device address, from a DMA buffer or a mapping; or an address in the key's region.
     UINT64 address;
-    // In bytes. Not zero.
+    // In bytes. Not zero, and under 2 GiB.
     UINT32 length;
     // The local key of the QP's protection domain, or of a region in it.
     UINT32 key;
@@ -1002,11 +1002,15 @@ typedef struct {
     UINT32 time_wait_ms;
     // The peer's reason, if `status` is `REJECTED`.
     IB_REJECT_REASON reason;
+    // Of a request or a lookup, the local port at which it came; otherwise zero.
+    UINT16 port;
+    // Likewise its partition, as that port's table has it.
+    UINT16 pkey;
 } IB_CM_EVENT;
 
-// What a client offers ibbus. The functions are called one at a time, at up to DISPATCH_LEVEL, and
-// must not block. Those that the client has no use for may be null. Where one ends a request, its
-// last argument is null unless `status` is success.
+// What a client offers ibbus. The functions are called one at a time, at DISPATCH_LEVEL. Those
+// that the client has no use for may be null. Where one ends a request, its last argument is null
+// unless `status` is success.
 typedef struct {
     // Of the table, in bytes.
     UINT16 size;
@@ -1015,28 +1019,28 @@ typedef struct {
     // The first argument of the functions.
     IB_HANDLE context;
     // Reports an event of the HCA or of any of its ports and queues.
-    // IRQL: <= DISPATCH_LEVEL
+    // IRQL: DISPATCH_LEVEL
     void (*event)(IB_HANDLE context, const IB_EVENT *event);
     // Ends `send_mad` and `serve_class`. A response counts as success whatever its own status.
-    // IRQL: <= DISPATCH_LEVEL
+    // IRQL: DISPATCH_LEVEL
     void (*mad)(IB_HANDLE context, UINT64 token, IB_STATUS status, const IB_BYTES *response);
     // Ends `query_path`.
-    // IRQL: <= DISPATCH_LEVEL
+    // IRQL: DISPATCH_LEVEL
     void (*path)(IB_HANDLE context, UINT64 token, IB_STATUS status, const IB_PATH *path);
     // Ends `query_group` and `join`.
-    // IRQL: <= DISPATCH_LEVEL
+    // IRQL: DISPATCH_LEVEL
     void (*group)(IB_HANDLE context, UINT64 token, IB_STATUS status, const IB_GROUP *group);
     // Ends `query_table`.
-    // IRQL: <= DISPATCH_LEVEL
+    // IRQL: DISPATCH_LEVEL
     void (*table)(IB_HANDLE context, UINT64 token, IB_STATUS status, const IB_TABLE *table);
     // Ends `look_up`.
-    // IRQL: <= DISPATCH_LEVEL
+    // IRQL: DISPATCH_LEVEL
     void (*service)(IB_HANDLE context, UINT64 token, IB_STATUS status, const IB_SERVICE *service);
     // Brings a request to the agent of its class.
-    // IRQL: <= DISPATCH_LEVEL
+    // IRQL: DISPATCH_LEVEL
     void (*mad_request)(IB_HANDLE context, UINT64 token, const IB_MAD_ARRIVAL *request);
     // Reports on a listener or a connection.
-    // IRQL: <= DISPATCH_LEVEL
+    // IRQL: DISPATCH_LEVEL
     void (*cm)(IB_HANDLE context, UINT64 token, const IB_CM_EVENT *event);
 } IB_CLIENT_CALLBACKS;
 

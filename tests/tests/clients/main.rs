@@ -23,5 +23,5 @@ fn upper_edge(k: &Kernel, child: &str) -> Result<Interface> {
     let mut table = MaybeUninit::uninit();
     k.query_interface(child, GUID_IB_AL_INTERFACE.to_u128(), AlInterface::VERSION, &mut table)?;
     // SAFETY: the query has succeeded.
-    Ok(unsafe { Interface::new(table.assume_init()) }?)
+    Ok(unsafe { Interface::new(table.assume_init(), ribs_tests::client::is_passive) }?)
 }

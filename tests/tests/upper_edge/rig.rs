@@ -160,7 +160,12 @@ impl<'k> Side<'k> {
         let children: Vec<_> =
             k.devices().with_id(CHILD).map(|it| it.instance_path.clone()).collect();
         // SAFETY: the table is that of a successful query.
-        Self::open(k, unsafe { Interface::new(query(k, &children[child], AlInterface::VERSION)?) }?)
+        Self::open(k, unsafe {
+            Interface::new(
+                query(k, &children[child], AlInterface::VERSION)?,
+                ribs_tests::client::is_passive,
+            )
+        }?)
     }
 
     /// Once the child's port is Active.

@@ -6,13 +6,13 @@ use anyhow::Result;
 use ibbus::{
     EventKind, Status,
     verbs::{
-        CompletionStatus as Ended, Posted, QpCapacity, QpConnection, QpKind, QpRequest, QpState,
-        Work,
+        Access, CompletionStatus as Ended, Posted, QpCapacity, QpConnection, QpKind, QpRequest,
+        QpState, Work,
     },
 };
 use ribs_tests::client::{Endpoint, Peer, Port, completions, passive, settle};
 
-use crate::{Hca, events, outcomes};
+use crate::{DISPATCH_LEVEL, Hca, events, outcomes};
 
 on_both_hcas! {
     states_come_in_order_and_each_allows_its_posting,
@@ -23,6 +23,7 @@ on_both_hcas! {
     a_reset_drops_requests_and_completions_and_the_qp_serves_again,
     the_first_packet_before_ready_to_send_establishes_communication,
     objects_may_be_dropped_in_any_order_with_work_outstanding,
+    objects_dropped_at_dispatch_level_go_at_the_next_passive_drop,
     objects_from_before_a_sleep_fail_and_new_ones_work,
 }
 
@@ -225,6 +226,23 @@ fn objects_may_be_dropped_in_any_order_with_work_outstanding(hca: Hca) -> Result
         assert_eq!(outcomes(k, &mut b.receive_cq, 1)?, [(0, Ended::SUCCESS)]);
         drop((sends, region));
         completions(k, &mut send_cq, 0).map(drop)
+    })
+}
+
+fn objects_dropped_at_dispatch_level_go_at_the_next_passive_drop(hca: Hca) -> Result<()> {
+    hca.test(|k, [first, second]| {
+        let [mut a, mut b] = Peer::pair([&first, &second], QpKind::RC)?;
+        (0..2).try_for_each(|id| b.receive(id))?;
+        let Port { interface, client, .. } = second;
+        let fmr = b.pd.create_fmr(&passive(), 1, Access::empty(), || {})?;
+        let mapping = interface.hca().create_mapping(&passive(), 4096, 2, || {})?;
+        k.at_irql(DISPATCH_LEVEL, || drop((b, fmr, mapping, client)));
+        a.send(0, 1)?;
+        assert_eq!(outcomes(k, &mut a.send_cq, 1)?, [(0, Ended::SUCCESS)]);
+        drop(interface);
+        a.send(1, 1)?;
+        assert_eq!(outcomes(k, &mut a.send_cq, 1)?, [(1, Ended::RETRY_EXCEEDED)]);
+        Ok(())
     })
 }
 

@@ -13,12 +13,13 @@ use super::{
 use crate::{
     Edge, Event, Gid, Handle, Passive, Result, Status,
     interface::Reference,
+    kept::Kept,
     status::{boxed, output, shared},
     verbs::{Hca, Qp},
 };
 
 /// What a [`Client`] is told; see [`ClientCallbacks`]. Implement the methods for the requests that
-/// you make.
+/// you make. They run at DISPATCH_LEVEL.
 #[expect(unused_variables, reason = "the names document the arguments")]
 pub trait Handler: Send + Sync + 'static {
     /// An event of the HCA or of any of its ports and queues.
@@ -46,7 +47,7 @@ pub trait Handler: Send + Sync + 'static {
 }
 
 /// The upper edge. The query's reference is given back when this and all that was made from it have
-/// been dropped, at PASSIVE_LEVEL.
+/// been [dropped](crate#dropping).
 #[derive(Clone)]
 pub struct Interface {
     pub(super) table: Arc<AlInterface>,
@@ -63,10 +64,12 @@ impl Interface {
     ///
     /// # Safety
     ///
-    /// `table` is the result of a successful query.
-    pub unsafe fn new(table: AlInterface) -> Result<Self> {
+    /// `table` is the result of a successful query. `is_passive` tells whether its caller is at
+    /// PASSIVE_LEVEL, as this function's is.
+    pub unsafe fn new(table: AlInterface, is_passive: fn() -> bool) -> Result<Self> {
+        let reference = Some(Reference(table.header));
         // SAFETY: the reference keeps the verbs alive, and they are at least of our version.
-        let hca = unsafe { Hca::new(*table.verbs, table.hca, Some(Reference(table.header))) }?;
+        let hca = unsafe { Hca::new(*table.verbs, table.hca, reference, is_passive) }?;
         Ok(Self { table: shared(table)?, hca })
     }
 
@@ -134,7 +137,7 @@ impl Interface {
         let AlInterface { open, header, .. } = *self.table;
         // SAFETY: the reference keeps the context alive.
         let handle = output(|client| unsafe { open(header.context, &callbacks, client) })?;
-        Ok(Client { interface: self.clone(), handle, _context: context })
+        self.hca.keep(Open { interface: self.clone(), handle, _context: context }).map(Client)
     }
 }
 
@@ -144,23 +147,25 @@ struct Context<H: ?Sized> {
     handler: H,
 }
 
-/// An open client of the access layer. Dropping it, at PASSIVE_LEVEL, is [`AlInterface::close`].
-pub struct Client {
+/// An open client of the access layer. [Dropping](crate#dropping) it is [`AlInterface::close`].
+pub struct Client(Kept<Open>);
+
+struct Open {
     interface: Interface,
     handle: Handle,
     _context: Box<Context<dyn Handler>>,
 }
 
 // SAFETY: a client's handle may be used on any number of threads at once.
-unsafe impl Send for Client {}
+unsafe impl Send for Open {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Client {}
+unsafe impl Sync for Open {}
 
 /// Calls a function of the table that takes the client first.
 macro_rules! call {
     ($client:ident.$function:ident($($argument:expr),*)) => {
         // SAFETY: the client is open, and the other arguments are values or references.
-        unsafe { ($client.interface.table.$function)($client.handle, $($argument),*) }
+        unsafe { ($client.0.interface.table.$function)($client.0.handle, $($argument),*) }
     };
 }
 
@@ -218,7 +223,7 @@ impl Client {
     /// See [`AlInterface::listen`].
     pub fn listen(&self, token: u64, request: &ListenRequest) -> Result<Listener> {
         let id = output(|id| call!(self.listen(token, request, id)))?;
-        Ok(Listener::new(&self.interface, id))
+        Ok(Listener::new(&self.0.interface, id))
     }
 
     /// See [`AlInterface::connect`]. The QP is in Init, and is dropped if this fails.
@@ -231,7 +236,7 @@ impl Client {
     ) -> Result<Connection> {
         let qpn = qp.info().number;
         let id = output(|id| call!(self.connect(token, qpn, request, id)))?;
-        Ok(Connection::new(&self.interface, id, qp))
+        Ok(Connection::new(&self.0.interface, id, qp))
     }
 
     /// See [`AlInterface::look_up`].
@@ -240,8 +245,9 @@ impl Client {
     }
 }
 
-impl Drop for Client {
+impl Drop for Open {
     fn drop(&mut self) {
-        call!(self.close());
+        // SAFETY: the client is open, and `Kept` sees to the IRQL.
+        unsafe { (self.interface.table.close)(self.handle) }
     }
 }

@@ -206,4 +206,8 @@ pub struct CmEvent<'a> {
     pub time_wait_ms: u32,
     /// The peer's reason, if `status` is `REJECTED`.
     pub reason: RejectReason,
+    /// Of a request or a lookup, the local port at which it came; otherwise zero.
+    pub port: u16,
+    /// Likewise its partition, as that port's table has it.
+    pub pkey: u16,
 }

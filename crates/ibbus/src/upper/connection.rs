@@ -53,8 +53,7 @@ impl Drop for Owned {
     }
 }
 
-/// A service on offer, until this is dropped: at up to DISPATCH_LEVEL while its client is open, and
-/// otherwise at PASSIVE_LEVEL.
+/// A service on offer, until this is dropped.
 #[must_use = "dropping a listener stops it"]
 pub struct Listener {
     _owned: Owned,
@@ -85,7 +84,7 @@ impl<const N: usize> Greeting<N> {
     }
 }
 
-/// A peer's request for a connection. Dropping it, as for a [`Listener`], rejects it.
+/// A peer's request for a connection. Dropping it rejects it.
 pub struct Incoming {
     owned: Owned,
     info: ConnectionInfo,
@@ -130,13 +129,25 @@ impl Incoming {
     }
 }
 
-/// A peer's question for a service's datagram QP. Dropping it, as for a [`Listener`], rejects it.
+/// A peer's question for a service's datagram QP. Dropping it rejects it.
 pub struct Lookup {
     owned: Owned,
+    port: u16,
+    pkey: u16,
     greeting: Greeting<216>,
 }
 
 impl Lookup {
+    /// The local port at which it came.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// Its partition, as that port's table has it.
+    pub fn pkey(&self) -> u16 {
+        self.pkey
+    }
+
     /// The addresses, if the service is that of an IP port.
     pub fn ip(&self) -> Option<&IpHeader> {
         self.greeting.ip.as_ref()
@@ -153,8 +164,8 @@ impl Lookup {
     }
 }
 
-/// A connection and its QP. Dropping it, at PASSIVE_LEVEL, disconnects and only then lets go of the
-/// QP, which therefore cannot be destroyed under the peer's feet:
+/// A connection and its QP. Dropping it disconnects and only then lets go of the QP, which
+/// therefore cannot be destroyed under the peer's feet:
 ///
 /// ```compile_fail,E0382
 /// use ibbus::{Passive, upper::{Client, ConnectRequest}, verbs::Qp};
@@ -263,7 +274,8 @@ pub(super) fn deliver(
         }
         CmEventKind::LOOKUP => {
             let owned = Owned::new(interface, event.id);
-            handler.lookup(token, Lookup { owned, greeting: Greeting::new(event) });
+            let CmEvent { port, pkey, .. } = *event;
+            handler.lookup(token, Lookup { owned, port, pkey, greeting: Greeting::new(event) });
         }
         CmEventKind::REPLY => tell(ConnectionEvent::Replied(private_data)),
         CmEventKind::ESTABLISHED => tell(ConnectionEvent::Established(private_data)),

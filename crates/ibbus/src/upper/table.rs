@@ -156,9 +156,9 @@ impl Edge for AlInterface {
     const VERSION: u16 = 1;
 }
 
-/// What a client offers ibbus. The functions are called one at a time, at up to DISPATCH_LEVEL, and
-/// must not block. Those that the client has no use for may be null. Where one ends a request, its
-/// last argument is null unless `status` is success.
+/// What a client offers ibbus. The functions are called one at a time, at DISPATCH_LEVEL. Those
+/// that the client has no use for may be null. Where one ends a request, its last argument is null
+/// unless `status` is success.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[non_exhaustive]

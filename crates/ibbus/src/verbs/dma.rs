@@ -7,25 +7,20 @@ use core::{
     task::Poll,
 };
 
-use triomphe::Arc;
-
 #[cfg(doc)]
 use super::Verbs;
 use super::{
     Direction, DmaAddresses, Hca, Segment,
     objects::{Handler, Object},
 };
-use crate::{
-    Passive, Result, Status,
-    status::{output, shared},
-};
+use crate::{Passive, Result, Status, kept::Kept, status::output};
 
 impl Hca {
     /// See [`Verbs::alloc_dma`].
     pub fn alloc_dma(&self, _: &Passive, length: usize) -> Result<DmaBuffer> {
         // SAFETY: the handle is live.
         let made = output(|out| unsafe { (self.verbs().alloc_dma)(self.handle(), length, out) })?;
-        let object = shared(self.own(made.handle, self.verbs().free_dma))?;
+        let object = self.keep(self.own(made.handle, self.verbs().free_dma))?;
         Ok(DmaBuffer { object, addresses: made.info, length })
     }
 
@@ -42,13 +37,14 @@ impl Hca {
         // SAFETY: the handle is live, and the handler outlives the mapping.
         let handle =
             output(|out| unsafe { verb(self.handle(), max_length, max_segments, &ready, out) })?;
-        Ok(Mapping { object: self.own(handle, self.verbs().destroy_mapping), _ready: handler })
+        let object = self.own(handle, self.verbs().destroy_mapping);
+        self.keep(MappingParts { object, _ready: handler }).map(Mapping)
     }
 }
 
 /// A common buffer. The HCA may change it at any time, so it lends no references.
 pub struct DmaBuffer {
-    pub(super) object: Arc<Object>,
+    pub(super) object: Kept<Object>,
     addresses: DmaAddresses,
     length: usize,
 }
@@ -95,7 +91,9 @@ impl DmaBuffer {
 }
 
 /// The means to map one I/O buffer at a time.
-pub struct Mapping {
+pub struct Mapping(Kept<MappingParts>);
+
+struct MappingParts {
     object: Object,
     _ready: Handler,
 }
@@ -115,9 +113,9 @@ impl Mapping {
         length: u32,
         direction: Direction,
     ) -> Poll<Result> {
-        let verb = self.object.hca.verbs().map;
+        let verb = self.0.object.hca.verbs().map;
         // SAFETY: as the caller promises.
-        match unsafe { verb(self.object.handle, mdl, offset, length, direction) } {
+        match unsafe { verb(self.0.object.handle, mdl, offset, length, direction) } {
             Status::PENDING => Poll::Pending,
             status => Poll::Ready(status.ok()),
         }
@@ -130,9 +128,9 @@ impl Mapping {
     /// A map has succeeded and has not been undone.
     #[inline]
     pub unsafe fn segments(&mut self, key: u32, segments: &mut [Segment]) -> usize {
-        let verb = self.object.hca.verbs().mapped_segments;
+        let verb = self.0.object.hca.verbs().mapped_segments;
         // SAFETY: as the caller promises.
-        unsafe { verb(self.object.handle, key, segments.as_mut_ptr(), segments.len()) }
+        unsafe { verb(self.0.object.handle, key, segments.as_mut_ptr(), segments.len()) }
     }
 
     /// See [`Verbs::unmap`].
@@ -144,6 +142,6 @@ impl Mapping {
     #[inline]
     pub unsafe fn unmap(&mut self) {
         // SAFETY: as the caller promises.
-        unsafe { (self.object.hca.verbs().unmap)(self.object.handle) }
+        unsafe { (self.0.object.hca.verbs().unmap)(self.0.object.handle) }
     }
 }

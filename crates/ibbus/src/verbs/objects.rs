@@ -2,21 +2,20 @@
 
 use alloc::boxed::Box;
 
-use triomphe::Arc;
-
 use super::{AddressHandle, AddressVector, Callback, HcaAttributes, Verbs, table::Destroy};
 use crate::{
     Handle, Passive, Result,
     interface::Reference,
-    status::{boxed, output, shared},
+    kept::{Backlog, Kept},
+    status::{boxed, output},
 };
 
 /// An HCA's verbs.
 ///
 /// Each object made from it keeps alive those that it was made from, and is destroyed when its last
-/// user is dropped. Drop them at PASSIVE_LEVEL.
+/// user is [dropped](crate#dropping).
 #[derive(Clone)]
-pub struct Hca(Arc<Device>);
+pub struct Hca(Kept<Device>);
 
 struct Device {
     verbs: Verbs,
@@ -38,8 +37,15 @@ impl Hca {
         verbs: Verbs,
         handle: Handle,
         interface: Option<Reference>,
+        is_passive: fn() -> bool,
     ) -> Result<Self> {
-        shared(Device { verbs, handle, _interface: interface }).map(Self)
+        let device = Device { verbs, handle, _interface: interface };
+        Kept::new(&Backlog::new(is_passive)?, device).map(Self)
+    }
+
+    /// PASSIVE_LEVEL.
+    pub(crate) fn keep<T: Send + Sync + 'static>(&self, value: T) -> Result<Kept<T>> {
+        Kept::new(self.0.backlog(), value)
     }
 
     #[inline]
@@ -67,7 +73,8 @@ impl Hca {
     pub fn alloc_pd(&self, _: &Passive) -> Result<Pd> {
         // SAFETY: the handle is live.
         let pd = output(|pd| unsafe { (self.verbs().alloc_pd)(self.handle(), pd) })?;
-        Ok(Pd { object: shared(self.own(pd.handle, self.verbs().free_pd))?, local_key: pd.info })
+        let object = self.keep(self.own(pd.handle, self.verbs().free_pd))?;
+        Ok(Pd { object, local_key: pd.info })
     }
 }
 
@@ -111,7 +118,7 @@ impl Handler {
 /// A protection domain.
 #[derive(Clone)]
 pub struct Pd {
-    pub(super) object: Arc<Object>,
+    pub(super) object: Kept<Object>,
     local_key: u32,
 }
 

@@ -2,8 +2,6 @@
 
 use core::{ops::Deref, ptr};
 
-use triomphe::Arc;
-
 #[cfg(doc)]
 use super::Verbs;
 use super::{
@@ -12,10 +10,7 @@ use super::{
     SrqInfo, Work,
     objects::{Handler, Object},
 };
-use crate::{
-    Gid, Handle, Passive, Result, Status,
-    status::{output, shared},
-};
+use crate::{Gid, Handle, Passive, Result, Status, kept::Kept, status::output};
 
 impl Hca {
     /// See [`Verbs::create_cq`].
@@ -30,7 +25,7 @@ impl Hca {
         // SAFETY: the handle is live, and the handler outlives the CQ.
         let cq = output(|out| unsafe { verb(self.handle(), depth, &callback, out) })?;
         let object = self.own(cq.handle, self.verbs().destroy_cq);
-        shared(SharedCq { object, _handler: handler, info: cq.info }).map(CqHandle).map(Cq)
+        self.keep(SharedCq { object, _handler: handler, info: cq.info }).map(CqHandle).map(Cq)
     }
 }
 
@@ -39,7 +34,7 @@ pub struct Cq(CqHandle);
 
 /// A CQ without the right to poll it. With a clone of it, QPs can be made while the CQ is polled.
 #[derive(Clone)]
-pub struct CqHandle(Arc<SharedCq>);
+pub struct CqHandle(Kept<SharedCq>);
 
 impl Deref for Cq {
     type Target = CqHandle;
@@ -116,7 +111,7 @@ impl Pd {
         cqs: [&CqHandle; 2],
         srq: Option<&Srq>,
         request: &QpRequest,
-    ) -> Result<Arc<SharedQp>> {
+    ) -> Result<Kept<SharedQp>> {
         let Object { hca, handle: pd, .. } = &*self.object;
         let [sends, receives] = cqs.map(|cq| cq.0.object.handle_on(hca));
         let (sends, receives) = (sends?, receives?);
@@ -126,7 +121,7 @@ impl Pd {
         let qp = output(|out| unsafe {
             verb(hca.handle(), *pd, sends, receives, source, request, out)
         })?;
-        shared(SharedQp {
+        hca.keep(SharedQp {
             object: hca.own(qp.handle, hca.verbs().destroy_qp),
             _cqs: cqs.map(|cq| cq.0.clone()),
             srq: srq.cloned(),
@@ -143,7 +138,7 @@ impl Pd {
         let Created { handle, info } =
             output(|out| unsafe { (verbs.create_srq)(hca.handle(), *pd, capacity, out) })?;
         let object = hca.own(handle, verbs.destroy_srq);
-        let srq = Srq(shared(SharedSrq { object, pd: self.clone(), info })?);
+        let srq = Srq(hca.keep(SharedSrq { object, pd: self.clone(), info })?);
         let owner = Owner::Srq(srq.clone());
         Ok((srq, ReceiveQueue { handle, verb: verbs.post_shared_receives, owner }))
     }
@@ -151,7 +146,7 @@ impl Pd {
 
 /// A shared receive queue.
 #[derive(Clone)]
-pub struct Srq(Arc<SharedSrq>);
+pub struct Srq(Kept<SharedSrq>);
 
 struct SharedSrq {
     object: Object,
@@ -175,14 +170,14 @@ impl Srq {
 
 struct SharedQp {
     object: Object,
-    _cqs: [Arc<SharedCq>; 2],
+    _cqs: [Kept<SharedCq>; 2],
     srq: Option<Srq>,
     pd: Pd,
     info: QpInfo,
 }
 
 /// A queue pair's state and multicast groups.
-pub struct Qp(Arc<SharedQp>);
+pub struct Qp(Kept<SharedQp>);
 
 impl Qp {
     /// Its number and capacity.
@@ -213,7 +208,7 @@ impl Qp {
     ) -> Result {
         let Object { hca, handle, .. } = &self.0.object;
         let own = receives.map_or(self.0.srq.is_some(), |receives| receives.handle == *handle);
-        if !own || !Arc::ptr_eq(&sends.0, &self.0) {
+        if !own || !sends.0.is(&self.0) {
             return Err(Status::INVALID_PARAMETER);
         }
         // SAFETY: both handles are live, and the borrows keep anything from being posted.
@@ -243,7 +238,7 @@ impl Qp {
 }
 
 /// A queue pair's send queue.
-pub struct SendQueue(Arc<SharedQp>);
+pub struct SendQueue(Kept<SharedQp>);
 
 impl SendQueue {
     /// Posts a batch of requests on registered memory, on a connected QP.
@@ -280,7 +275,8 @@ impl SendQueue {
     /// # Safety
     ///
     /// The segments stay mapped for the HCA until their request has completed, the QP is reset or
-    /// destroyed, or the HCA is lost. Nothing else uses those of a read or an atomic meanwhile.
+    /// [destroyed](crate#dropping), or the HCA is lost. Nothing else uses those of a read or an
+    /// atomic meanwhile.
     #[inline]
     pub unsafe fn post(&mut self, sends: &[SendRequest<'_>]) -> Posted {
         let Object { hca, handle, .. } = &self.0.object;
@@ -293,7 +289,7 @@ impl SendQueue {
     /// # Safety
     ///
     /// The segments stay mapped for the HCA to read until their request has completed, the QP is
-    /// reset or destroyed, or the HCA is lost.
+    /// reset or [destroyed](crate#dropping), or the HCA is lost.
     #[inline]
     pub unsafe fn post_datagrams(&mut self, sends: &[Datagram<'_>]) -> Posted {
         let Object { hca, handle, .. } = &self.0.object;
@@ -310,7 +306,7 @@ pub struct ReceiveQueue {
 }
 
 enum Owner {
-    Qp(Arc<SharedQp>),
+    Qp(Kept<SharedQp>),
     Srq(Srq),
 }
 
@@ -337,7 +333,8 @@ impl ReceiveQueue {
     /// # Safety
     ///
     /// The segments stay mapped for the HCA to write, and nothing else uses them, until their
-    /// request has completed, the queue is reset or destroyed, or the HCA is lost.
+    /// request has completed, the queue is reset or [destroyed](crate#dropping), or the HCA is
+    /// lost.
     #[inline]
     pub unsafe fn post(&mut self, receives: &[Receive<'_>]) -> Posted {
         // SAFETY: the handle is live, and only this value posts receives to it.

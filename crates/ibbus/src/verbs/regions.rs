@@ -2,15 +2,13 @@
 
 use core::{ffi::c_void, marker::PhantomData, ops::Range, slice, task::Poll};
 
-use triomphe::Arc;
-
 #[cfg(doc)]
 use super::Verbs;
 use super::{
     Access, DmaBuffer, Keys, Pd, RegionInfo, Segment, Segments,
     objects::{Handler, Object},
 };
-use crate::{Handle, Passive, Result, Status, status::output};
+use crate::{Handle, Passive, Result, Status, kept::Kept, status::output};
 
 impl Pd {
     /// See [`Verbs::register_buffer`].
@@ -29,15 +27,16 @@ impl Pd {
         })?;
         let address = buffer.addresses().device + range.start as u64;
         let info = RegionInfo { address, length: range.len() as u64, keys: region.info };
-        Ok(self.region(region.handle, info, Some(buffer.object.clone())))
+        self.region(region.handle, info, Some(buffer.object.clone()))
     }
 
     /// See [`Verbs::register_mdl`].
     ///
     /// # Safety
     ///
-    /// `mdl` is a locked MDL. Until the region is dropped it stays so, and the HCA may at any time
-    /// do to its memory what `access` allows. With `LOCAL_WRITE`, no span of it is a payload.
+    /// `mdl` is a locked MDL. Until the region is [destroyed](crate#dropping) it stays so, and the
+    /// HCA may at any time do to its memory what `access` allows. With `LOCAL_WRITE`, no span of it
+    /// is a payload.
     pub unsafe fn register_mdl(
         &self,
         _: &Passive,
@@ -49,18 +48,20 @@ impl Pd {
         let verb = hca.verbs().register_mdl;
         // SAFETY: both handles are live, and the caller vouches for the MDL.
         let region = output(|out| unsafe { verb(hca.handle(), *pd, mdl, base, access, out) })?;
-        Ok(self.region(region.handle, region.info, None))
+        self.region(region.handle, region.info, None)
     }
 
     fn region(
         &self,
         handle: Handle,
         info: RegionInfo,
-        buffer: Option<Arc<Object>>,
-    ) -> MemoryRegion {
+        buffer: Option<Kept<Object>>,
+    ) -> Result<MemoryRegion> {
         let hca = &self.object.hca;
         let object = hca.own(handle, hca.verbs().deregister);
-        MemoryRegion { _object: object, _buffer: buffer, _pd: self.clone(), info }
+        let parts =
+            hca.keep(RegionParts { _object: object, _buffer: buffer, _pd: self.clone() })?;
+        Ok(MemoryRegion { _parts: parts, info })
     }
 
     /// Whether the HCA keeps the segments of some spans within registered memory. A span from
@@ -92,16 +93,20 @@ impl Pd {
         let fmr =
             output(|out| unsafe { verb(hca.handle(), *pd, max_pages, access, &revoked, out) })?;
         let object = hca.own(fmr, hca.verbs().destroy_fmr);
-        Ok(Fmr { object, _revoked: handler, _pd: self.clone() })
+        hca.keep(FmrParts { object, _revoked: handler, _pd: self.clone() }).map(Fmr)
     }
 }
 
-/// Registered memory. Once it is dropped, requests that still name it fail.
+/// Registered memory. Once it is destroyed, requests that still name it fail.
 pub struct MemoryRegion {
-    _object: Object,
-    _buffer: Option<Arc<Object>>,
-    _pd: Pd,
+    _parts: Kept<RegionParts>,
     info: RegionInfo,
+}
+
+struct RegionParts {
+    _object: Object,
+    _buffer: Option<Kept<Object>>,
+    _pd: Pd,
 }
 
 impl MemoryRegion {
@@ -151,7 +156,9 @@ impl Span<'_> {
 }
 
 /// A fast memory region.
-pub struct Fmr {
+pub struct Fmr(Kept<FmrParts>);
+
+struct FmrParts {
     object: Object,
     _revoked: Handler,
     _pd: Pd,
@@ -162,11 +169,11 @@ impl Fmr {
     ///
     /// # Safety
     ///
-    /// Until the keys have been revoked or this value is dropped, the segments stay mapped, and the
-    /// HCA may at any time do to their memory what the FMR's access allows.
+    /// Until the keys have been revoked or this value is [destroyed](crate#dropping), the segments
+    /// stay mapped, and the HCA may at any time do to their memory what the FMR's access allows.
     #[inline]
     pub unsafe fn map(&mut self, segments: &[Segment]) -> Result<RegionInfo> {
-        let Object { hca, handle, .. } = &self.object;
+        let Object { hca, handle, .. } = &self.0.object;
         let verb = hca.verbs().map_fmr;
         // SAFETY: the handle is live, and only this value uses it.
         output(|out| unsafe { verb(*handle, segments.as_ptr(), segments.len(), out) })
@@ -175,7 +182,7 @@ impl Fmr {
     /// See [`Verbs::revoke_fmr`].
     #[inline]
     pub fn revoke(&mut self) -> Poll<()> {
-        let Object { hca, handle, .. } = &self.object;
+        let Object { hca, handle, .. } = &self.0.object;
         // SAFETY: as in `map`.
         match unsafe { (hca.verbs().revoke_fmr)(*handle) } {
             Status::PENDING => Poll::Pending,

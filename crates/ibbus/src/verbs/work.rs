@@ -14,7 +14,7 @@ pub const GRH_SIZE: usize = 40;
 pub struct Segment {
     /// A device address, from a DMA buffer or a mapping; or an address in the key's region.
     pub address: u64,
-    /// In bytes. Not zero.
+    /// In bytes. Not zero, and under 2 GiB.
     pub length: u32,
     /// The local key of the QP's protection domain, or of a region in it.
     pub key: u32,

@@ -10,6 +10,7 @@ use triomphe::Arc;
 use crate::{
     DeviceObject, Passive, Result,
     irp::{self, Irp},
+    irql::is_passive,
     nt,
 };
 
@@ -55,7 +56,7 @@ impl DeviceObject {
     /// Gets the upper edge from the stack of one of ibbus's children.
     pub fn upper_edge(self, passive: &Passive) -> Result<upper::Interface> {
         // SAFETY: the table is that of a successful query.
-        Ok(unsafe { upper::Interface::new(self.query_edge(passive)?) }?)
+        Ok(unsafe { upper::Interface::new(self.query_edge(passive)?, is_passive) }?)
     }
 
     /// Registers an HCA with the ibbus above it in this stack.

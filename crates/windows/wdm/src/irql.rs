@@ -34,8 +34,13 @@ impl Dispatch {
     }
 }
 
+pub(crate) fn is_passive() -> bool {
+    // SAFETY: the level may be read at any time.
+    unsafe { KeGetCurrentIrql() == PASSIVE_LEVEL }
+}
+
 /// Runs `f` if the processor is at `PASSIVE_LEVEL`. It is for `Drop`, which takes no token.
 pub(crate) fn if_passive<R>(f: impl FnOnce(&Passive) -> R) -> Option<R> {
-    // SAFETY: the level may be read at any time, and the token exists only if it is right.
-    unsafe { (KeGetCurrentIrql() == PASSIVE_LEVEL).then(|| f(&Passive::assume())) }
+    // SAFETY: the token exists only if the level is right.
+    is_passive().then(|| f(&unsafe { Passive::assume() }))
 }

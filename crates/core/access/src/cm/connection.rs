@@ -309,6 +309,8 @@ impl Connection {
             kind,
             status,
             is_lookup: !self.info.kind.is_connected(),
+            port: self.peer.address.port,
+            pkey: self.info.qp.path.pkey,
             time_wait: self.time_wait(),
             heard: self.heard,
         })

@@ -21,6 +21,8 @@ pub(crate) struct News {
     pub(super) kind: CmEventKind,
     pub(super) status: Status,
     pub(super) is_lookup: bool,
+    pub(super) port: u16,
+    pub(super) pkey: u16,
     pub(super) time_wait: Duration,
     /// The peer's last message.
     pub(super) heard: Mad,
@@ -34,6 +36,8 @@ impl News {
             kind: CmEventKind::STOPPED,
             status: Status::SUCCESS,
             is_lookup: false,
+            port: 0,
+            pkey: 0,
             time_wait: Duration::ZERO,
             heard: Mad::new_zeroed(),
         }
@@ -67,7 +71,9 @@ impl News {
             }
             _ => (None, &[][..]),
         };
-        if kind == CmEventKind::ENDED {
+        if matches!(kind, CmEventKind::REQUEST | CmEventKind::LOOKUP) {
+            (event.port, event.pkey) = (self.port, self.pkey);
+        } else if kind == CmEventKind::ENDED {
             event.time_wait_ms = self.time_wait.as_micros().div_ceil(1000) as u32;
         }
         let event = CmEvent { ip: ip.as_ref(), private_data: private_data.into(), ..event };

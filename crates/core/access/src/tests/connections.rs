@@ -375,7 +375,8 @@ fn a_lookup_is_answered_once_however_often_it_is_repeated() {
     link.listen(1, &service(QpKind::UD)).unwrap();
     look_up(&mut link);
     link.wait(TIMEOUT).carry();
-    let id = link.hears(1, Kind::LOOKUP).id;
+    let Told { id, port, pkey, .. } = link.hears(1, Kind::LOOKUP);
+    assert_eq!((port, pkey), (1, 0xffff));
     let service = Service { qpn: 0x404, qkey: 0x1234567, private_data: b"here"[..].into() };
     link[1].call(|access, _| access.answer(id, &service)).unwrap();
     link.lose();

@@ -74,6 +74,8 @@ struct Told {
     ip: Option<IpHeader>,
     data: Vec<u8>,
     reason: RejectReason,
+    port: u16,
+    pkey: u16,
 }
 
 #[derive(Clone, Default)]
@@ -105,9 +107,12 @@ impl Callee for Listener {
             Call::MadRequest(token, it) => {
                 Heard::MadRequest(token, it.mad.get().into(), it.address)
             }
-            Call::Cm(token, &CmEvent { kind, status, id, ip, private_data, reason, .. }) => {
+            Call::Cm(
+                token,
+                &CmEvent { kind, status, id, ip, private_data, reason, port, pkey, .. },
+            ) => {
                 let (ip, data) = (ip.copied(), private_data.get().into());
-                Heard::Cm(Told { token, kind, status, id, ip, data, reason })
+                Heard::Cm(Told { token, kind, status, id, ip, data, reason, port, pkey })
             }
         });
     }
