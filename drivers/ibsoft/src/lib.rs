@@ -114,7 +114,8 @@ impl pnp::Driver for Soft {
     }
 
     fn power_up(&self, _: &Passive, _: &Stack, started: &mut Started) -> Result {
-        power_on(&started.device.0, &started.partitions)?;
+        power_on(&started.device.0, &started.partitions)
+            .inspect_err(|status| error!("cannot resume: {status}"))?;
         started.registration.report(Event { kind: EventKind::RESTORED, subject: 0 });
         Ok(())
     }

@@ -26,7 +26,8 @@ pub(super) struct Attached<D: Driver> {
     pub state: Mutex<State<D>>,
     /// Mirrors `state.started` for power requests, which cannot wait for the mutex.
     pub started: AtomicBool,
-    pub power_work: WorkItem,
+    pub device_work: WorkItem,
+    pub system_work: WorkItem,
     pub stack: Attachment,
 }
 
@@ -71,10 +72,11 @@ pub(super) unsafe extern "C" fn add_device<D: Driver>(
     let created = Owned::create(passive, driver, 0, Some(remove::<D>), |device| {
         let state =
             Mutex::new(State { started: None, powered: false, failed: false, children: None })?;
-        let power_work = WorkItem::new(device)?;
+        let (device_work, system_work) = (WorkItem::new(device)?, WorkItem::new(device)?);
         let stack = Attachment::new(device, pdo)?;
         let driver = D::add(passive, &stack.0)?;
-        Ok(Attached { driver, state, started: AtomicBool::new(false), power_work, stack })
+        let started = AtomicBool::new(false);
+        Ok(Attached { driver, state, started, device_work, system_work, stack })
     });
     let published = created.map(|device| {
         let inherited = nt::DO_BUFFERED_IO | nt::DO_DIRECT_IO | nt::DO_POWER_PAGABLE;
@@ -120,6 +122,7 @@ impl<D: Driver> Attached<D> {
         if state.children.is_none() {
             let mut children = Children::new(stack.device);
             if let Err(status) = self.driver.children(passive, stack, &started, &mut children) {
+                log::error!("cannot make the child devices: {status}");
                 self.driver.stop(passive, started, Stop::Orderly);
                 return Err(status);
             }

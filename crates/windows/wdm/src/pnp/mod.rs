@@ -12,7 +12,8 @@
 //! | stop, surprise removal, remove | last | [`Driver::stop`], if started |
 //! | remove | between | [`Driver::remove`], then the `Driver` is dropped |
 //!
-//! Those calls never overlap. Queries to stop, remove or sleep are always granted.
+//! Those calls never overlap. Queries to stop, remove or sleep are always granted. A driver logs
+//! why its `start` or `power_up` failed; every other failure is logged here.
 
 #![expect(unsafe_code, reason = "the kernel calls into the driver")]
 
