@@ -38,6 +38,11 @@ pub trait Function {
         data: &[u8],
     ) -> Result<(), Violation>;
 
+    /// Whether it may yet do DMA or send a message, though its driver did nothing more.
+    fn is_active(&self) -> bool {
+        false
+    }
+
     /// When [`Self::advance`] next has work, which may be now or earlier. The answer can change
     /// whenever any part of the simulation runs.
     fn deadline(&self) -> Option<Duration>;

@@ -249,6 +249,10 @@ impl Function for Hca {
         self.settle(result)
     }
 
+    fn is_active(&self) -> bool {
+        self.is_working() && self.firmware.phase != firmware::Phase::Boot
+    }
+
     fn deadline(&self) -> Option<Duration> {
         if self.violation.is_some() || (self.is_working() && !self.hca.loopback.is_empty()) {
             return Some(self.clock.now());

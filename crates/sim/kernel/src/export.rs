@@ -268,6 +268,7 @@ impl Kernel {
             let rule = format!("drivers use {used} bytes of stack, and may use {DRIVER_STACK}");
             self.bug_check(UNEXPECTED_KERNEL_MODE_TRAP, rule);
         }
+        self.step();
         self.spend(CALL_TIME);
     }
 

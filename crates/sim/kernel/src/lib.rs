@@ -23,6 +23,7 @@ mod export;
 
 mod abi;
 mod diagnostics;
+mod fault;
 mod hal;
 mod io;
 mod ke;
@@ -43,6 +44,7 @@ mod trap;
 
 pub use diagnostics::{DumpBlock, EventLogEntry, TraceEvent};
 use export::Export;
+pub use fault::{CallSite, Moment, Sweep, Trigger};
 pub use hal::DmaMode;
 use hal::{Bar, Slot, Vector};
 pub use loader::{Image, ImageId, LoadError};

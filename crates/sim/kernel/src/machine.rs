@@ -13,8 +13,8 @@ use std::{
 use ribs_sim_base::{Clock, Topic, Trace};
 
 use crate::{
-    DmaMode, Stop, Task, diagnostics, hal, io, ke, loader, mm, ndis, ob, pnp, registry, sched,
-    setup, stop::Unwinding,
+    DmaMode, Stop, Task, diagnostics, fault, hal, io, ke, loader, mm, ndis, ob, pnp, registry,
+    sched, setup, stop::Unwinding,
 };
 
 thread_local! {
@@ -55,6 +55,7 @@ pub struct Statistics {
 /// A computer that runs Windows drivers. It does nothing until [`Self::advance`] is called.
 pub struct Machine {
     pub(crate) kernel: Box<Kernel>,
+    pub(crate) config: Config,
 }
 
 /// A machine as its own threads see it.
@@ -68,6 +69,7 @@ pub struct Kernel {
     pub(crate) stop: OnceCell<Stop>,
     pub(crate) sched: sched::State,
     pub(crate) diagnostics: diagnostics::State,
+    pub(crate) fault: fault::State,
     pub(crate) hal: hal::State,
     pub(crate) io: io::State,
     pub(crate) ke: ke::State,
@@ -85,7 +87,7 @@ impl Machine {
     ///
     /// If the number of CPUs is out of range.
     pub fn new(config: Config) -> Self {
-        let Config { name, clock, trace, seed, cpus, dma } = config;
+        let Config { name, clock, trace, seed, cpus, dma } = config.clone();
         assert!((1..=64).contains(&cpus), "a machine has 1 to 64 CPUs, not {cpus}");
         // Machines that share a seed must not run in step.
         let mix = |seed: u64, byte| seed.wrapping_mul(31).wrapping_add(u64::from(byte));
@@ -100,6 +102,7 @@ impl Machine {
             statistics: RefCell::default(),
             stop: OnceCell::new(),
             diagnostics: Default::default(),
+            fault: Default::default(),
             hal: hal::State::new(dma),
             io: Default::default(),
             ke: Default::default(),
@@ -111,7 +114,7 @@ impl Machine {
             registry: Default::default(),
             setup: Default::default(),
         };
-        Self { kernel: Box::new(kernel) }
+        Self { kernel: Box::new(kernel), config }
     }
 
     pub fn name(&self) -> &str {

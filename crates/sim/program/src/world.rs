@@ -1,6 +1,10 @@
 //! Machines and a fabric under one clock.
 
-use std::{net::IpAddr, ops::Index, time::Duration};
+use std::{
+    net::IpAddr,
+    ops::{Index, IndexMut},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use ribs_package::Package;
@@ -283,5 +287,11 @@ impl Index<MachineId> for World {
 
     fn index(&self, machine: MachineId) -> &Machine {
         &self.machines[machine.0]
+    }
+}
+
+impl IndexMut<MachineId> for World {
+    fn index_mut(&mut self, machine: MachineId) -> &mut Machine {
+        &mut self.machines[machine.0]
     }
 }

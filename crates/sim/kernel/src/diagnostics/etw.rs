@@ -122,6 +122,9 @@ pub(super) fn EtwRegister(
     context: usize,
     registration: *mut usize,
 ) -> NTSTATUS {
+    if k.allocation_fails() {
+        return STATUS_INSUFFICIENT_RESOURCES;
+    }
     let handle = k.allocate(KIND, size_of::<usize>(), k.caller()).addr();
     let provider = Provider { handle, guid: k.read(guid), callback, context, has_traits: false };
     k.diagnostics.etw.providers.borrow_mut().push(provider);

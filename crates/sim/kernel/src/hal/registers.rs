@@ -88,6 +88,7 @@ impl Kernel {
 
     /// Takes an access to its device. `None` if the device has gone.
     fn reach(&self, address: usize, width: usize, time: Duration) -> Option<Target> {
+        self.step();
         self.spend(time);
         let Some(target) = self.target(address, width) else {
             self.bug_check(
@@ -99,6 +100,7 @@ impl Kernel {
         if !address.is_multiple_of(width) {
             self.violation(format_args!("an unaligned access at {offset:#x} of BAR {index}"));
         }
+        crate::pnp::require_power(self, slot);
         if slot.decodes(bar) {
             return Some(target);
         }

@@ -164,8 +164,8 @@ impl Kernel {
         }
         transfer.list = match request.buffer {
             Some((_, room)) if (room as usize) < size => return STATUS_BUFFER_TOO_SMALL,
+            _ if self.allocation_fails() => return STATUS_INSUFFICIENT_RESOURCES,
             Some((list, room)) => self.claim_list_buffer(list, room as usize),
-            None if self.allocation_fails() => return STATUS_INSUFFICIENT_RESOURCES,
             None => self.allocate(LIST, size, self.caller()).cast(),
         };
         self.pin_transfer(&transfer);

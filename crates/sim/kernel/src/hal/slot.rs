@@ -180,6 +180,11 @@ impl Slot {
         address == bar.address && self.get(COMMAND, 2) & PCI_ENABLE_MEMORY_SPACE != 0
     }
 
+    /// Whether the function may do DMA or is asking for an interrupt.
+    pub fn is_active(&self) -> bool {
+        self.function.borrow().is_active() || self.responds() && self.intx.get().is_some()
+    }
+
     /// False for a function that has dropped off the bus.
     pub(super) fn responds(&self) -> bool {
         self.get(0, 4) != u32::MAX

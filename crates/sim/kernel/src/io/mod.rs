@@ -22,6 +22,7 @@ pub(crate) use self::{
     device::{Device, IoAttachDeviceToDeviceStack, IoDeleteDevice, IoDetachDevice},
     driver::Driver,
     irp::{IofCallDriver, IofCompleteRequest, Irp},
+    power::{check_no_power_request, send_system_power},
     synchronous::{IoForwardIrpSynchronously, Request},
     turns::Turns,
 };
@@ -45,6 +46,7 @@ pub(crate) struct State {
     drivers: RefCell<Vec<Rc<driver::Record>>>,
     devices: RefCell<Vec<Rc<device::Record>>>,
     irps: RefCell<BTreeMap<Irp, Rc<irp::Record>>>,
+    power: power::State,
     /// The address and tag of each hold on a remove lock.
     remove_lock_holds: RefCell<Vec<(usize, usize)>>,
 }

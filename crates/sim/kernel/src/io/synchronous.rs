@@ -45,7 +45,11 @@ impl Request {
 
     /// Sends the request to the top of the stack that `device` is in, and waits for the result.
     pub fn send(self, k: &Kernel, device: Device) -> IO_STATUS_BLOCK {
-        device.with_stack(k, |_| self.build(k, device.top(k), |_, _| ()).send(k))
+        device.with_stack(k, |_| {
+            let built = self.build(k, device.top(k), |_, _| ());
+            built.dispatch(k);
+            built.wait(k)
+        })
     }
 
     /// Makes the IRP. `on_completion` runs in the context of whoever completes it.
@@ -78,8 +82,11 @@ pub(super) struct Built {
 }
 
 impl Built {
-    pub fn send(self, k: &Kernel) -> IO_STATUS_BLOCK {
+    pub fn dispatch(&self, k: &Kernel) {
         IofCallDriver(k, self.top, self.irp);
+    }
+
+    pub fn wait(self, k: &Kernel) -> IO_STATUS_BLOCK {
         k.wait_until("a PnP or power IRP", Some(WATCHDOG), || self.result.get().is_some());
         self.result.get().unwrap_or_else(|| {
             let Request { major, minor, .. } = self.request;

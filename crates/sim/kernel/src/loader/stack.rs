@@ -59,8 +59,24 @@ impl Kernel {
         lines
     }
 
+    /// The image and offset of each frame that is a driver's, innermost first.
+    pub(crate) fn driver_frames(&self, thread: &Thread) -> Vec<(ImageId, u32)> {
+        let follow = |frame: &Frame| match *frame {
+            Frame::Call { .. } => Vec::new(),
+            Frame::Export { site, .. } => self.follow(thread, site, true),
+            Frame::Trap(site) => self.follow(thread, site, false),
+        };
+        thread.frames.borrow().iter().rev().flat_map(follow).collect()
+    }
+
+    fn walk(&self, thread: &Thread, site: Site, returning: bool, lines: &mut Vec<String>) {
+        for run in self.follow(thread, site, returning).chunk_by(|a, b| a.0 == b.0) {
+            self.image(run[0].0).describe(run.iter().map(|&(_, offset)| offset), lines);
+        }
+    }
+
     /// Follows drivers' frames from `site`, which `returning` says is a return address.
-    fn walk(&self, thread: &Thread, site: Site, mut returning: bool, lines: &mut Vec<String>) {
+    fn follow(&self, thread: &Thread, site: Site, mut returning: bool) -> Vec<(ImageId, u32)> {
         let mut registers = Registers { values: [0; 16], stack: thread.stack.clone() };
         registers.write_register(Register::RSP, site.rsp as u64);
         registers.write_register(Register::RBP, site.rbp as u64);
@@ -74,9 +90,7 @@ impl Kernel {
             rip = image.unwind(&mut registers, offset, returning).unwrap_or(0) as usize;
             returning = true;
         }
-        for run in offsets.chunk_by(|a, b| a.0 == b.0) {
-            self.image(run[0].0).describe(run.iter().map(|&(_, offset)| offset), lines);
-        }
+        offsets
     }
 }
 

@@ -7,12 +7,7 @@ mod pool;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::BTreeMap,
-    io,
-    ops::Range,
-};
+use std::{cell::RefCell, collections::BTreeMap, io, ops::Range};
 
 pub(crate) use arena::{Block, poison};
 pub(crate) use mdl::*;
@@ -30,8 +25,6 @@ pub(crate) struct State {
     pins: RefCell<BTreeMap<usize, Vec<&'static str>>>,
     /// Page frame numbers, by virtual page number.
     frames: RefCell<BTreeMap<usize, u64>>,
-    /// How many more fallible allocations succeed before one fails.
-    failure: Cell<Option<u64>>,
 }
 
 /// Sets the protection of whole pages of a mapping.

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, ops::Range, ptr};
 use ribs_wdk_abi::constants;
 
 use super::{Block, arena::FRESH};
-use crate::{Export, ImageId, Kernel, Machine, abi::*};
+use crate::{Export, ImageId, Kernel, abi::*};
 
 pub(super) const EXPORTS: &[Export] =
     exports![ExAllocatePool2, ExAllocatePoolWithTag, ExFreePool, ExFreePoolWithTag];
@@ -37,13 +37,6 @@ impl Block {
     }
 }
 
-impl Machine {
-    /// Makes one allocation of a driver fail, after `successes` more have succeeded.
-    pub fn fail_allocation(&self, successes: u64) {
-        self.kernel.mm.failure.set(Some(successes));
-    }
-}
-
 impl Kernel {
     /// Allocates a zeroed, nonpaged structure, which `owner` leaks if it is unloaded first. One of
     /// a page or more starts a page.
@@ -59,13 +52,6 @@ impl Kernel {
     /// Allocates whole pages with undefined contents for the calling driver, or returns null.
     pub(crate) fn try_allocate_pages(&self, kind: &'static str, size: usize) -> *mut u8 {
         self.try_place(Block::new(kind, size, self.caller()), PAGE_SIZE, FRESH)
-    }
-
-    /// Whether the routine that is about to allocate for a driver should report a lack of memory.
-    pub(crate) fn allocation_fails(&self) -> bool {
-        let left = self.mm.failure.get();
-        self.mm.failure.set(left.and_then(|left| left.checked_sub(1)));
-        left == Some(0)
     }
 
     /// Frees what [`Self::allocate`] returned for the same `kind`.

@@ -52,6 +52,9 @@ fn NdisReadConfiguration(
 ) {
     let key = k.ndis.configurations.borrow().get(&handle).map(|open| open.key.clone());
     let Some(key) = key else { broken(k, "the handle is not that of an open configuration") };
+    if k.allocation_fails() {
+        return k.write(status, NDIS_STATUS_RESOURCES);
+    }
     let keep = |size| {
         let block = k.allocate(VALUE, size, ImageId::KERNEL);
         k.ndis.configurations.borrow_mut().entry(handle).and_modify(|open| open.values.push(block));

@@ -1,11 +1,12 @@
 //! What a user does to a machine's devices. Each change is queued, and runs as the machine advances.
 
-use std::{mem::MaybeUninit, path::PathBuf, rc::Rc};
+use std::{mem::MaybeUninit, path::PathBuf, rc::Rc, time::Duration};
 
 use ribs_sim_base::pci::Function;
 
 use super::{
-    DeviceState, DeviceTree, Node, Problem, drivers, enumerate, pci, queue, remove, root, start,
+    DeviceState, DeviceTree, Node, Problem, dawdle, drivers, enumerate, pci, queue, remove, root,
+    start,
 };
 use crate::{
     ImageId, Kernel, Machine, Task,
@@ -96,6 +97,28 @@ impl Machine {
         })
     }
 
+    /// Asks whether a running device and its children may be removed, and then cancels that.
+    pub fn query_remove_and_cancel(&self, instance_path: &str) -> Task<Outcome> {
+        self.act_on(instance_path, |k, node| {
+            remove::withdraw(k, node, IRP_MN_QUERY_REMOVE_DEVICE, IRP_MN_CANCEL_REMOVE_DEVICE);
+            running(node)
+        })
+    }
+
+    /// Asks whether they may be stopped, and then cancels that.
+    pub fn query_stop_and_cancel(&self, instance_path: &str) -> Task<Outcome> {
+        self.act_on(instance_path, |k, node| {
+            remove::withdraw(k, node, IRP_MN_QUERY_STOP_DEVICE, IRP_MN_CANCEL_STOP_DEVICE);
+            running(node)
+        })
+    }
+
+    /// Has the bus driver fail the next START of a card or a root-enumerated device. If that is a
+    /// restart, a surprise removal follows.
+    pub fn fail_next_start(&self) {
+        self.kernel.pnp.fails_start.set(true);
+    }
+
     /// Asks a running device for its children again, as "Scan for hardware changes" does.
     pub fn rescan(&self, instance_path: &str) -> Task<Outcome> {
         self.act_on(instance_path, |k, node| running(node).map(|()| enumerate::children(k, node)))
@@ -109,7 +132,8 @@ impl Machine {
                 remove::failed(k, node, Problem::Failed);
             } else {
                 pci::pull(k, node.pdo);
-                remove::missing(k, node);
+                dawdle(k, Duration::from_millis(1));
+                remove::eject(k, node);
             }
             Ok(())
         })
@@ -123,9 +147,7 @@ impl Machine {
                 if node.is_started() {
                     remove::disable(k, node)?;
                 }
-                let eject = if root::owns(k, node.pdo) { root::eject } else { pci::eject };
-                eject(k, node.pdo);
-                remove::missing(k, node);
+                remove::eject(k, node);
             }
             let loaded =
                 Driver::all(k).into_iter().filter(|driver| driver.image(k) != ImageId::KERNEL);

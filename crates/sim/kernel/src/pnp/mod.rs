@@ -21,14 +21,23 @@ mod start;
 mod tests;
 mod update;
 
-use std::{cell::RefCell, fmt, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    fmt,
+    rc::Rc,
+    time::Duration,
+};
 
 use ribs_sim_base::Topic;
 
-pub(crate) use self::node::{Identity, Node};
 pub use self::{
     control::DeviceError,
     node::{DeviceInfo, DeviceState, DeviceTree, Problem},
+};
+pub(crate) use self::{
+    node::{Identity, Node},
+    pci::require_power,
+    remove::{is_gone, pull_newest},
 };
 use crate::{
     Export, ImageId, Kernel, Task,
@@ -47,6 +56,9 @@ pub(crate) struct State {
     nodes: RefCell<Vec<Rc<Node>>>,
     actions: Turns,
     interface_names: RefCell<Vec<(GUID, String)>>,
+    resting: sleep::Resting,
+    /// Whether a bus driver is to fail the next START.
+    fails_start: Cell<bool>,
     pci: pci::Bus,
     root: root::Bus,
 }
@@ -59,6 +71,14 @@ fn queue<T: 'static>(k: &Kernel, action: impl FnOnce(&Kernel) -> T + 'static) ->
         k.pnp.actions.end();
         result
     })
+}
+
+/// Lets no time pass, or up to `limit`, as the seed decides.
+fn dawdle(k: &Kernel, limit: Duration) {
+    let share = k.random(0..16);
+    if share < 12 {
+        k.sleep(limit / (1 << share));
+    }
 }
 
 /// `code` is the bug check's first parameter.

@@ -1,18 +1,23 @@
 //! Taking devices out, children first, with or without warning.
 
-use std::rc::Rc;
+use std::{iter::successors, rc::Rc, time::Duration};
 
 use ribs_sim_base::Topic;
 
 use super::{
-    DeviceError, DeviceState, Node, Problem, drivers,
+    DeviceError, DeviceState, Node, Problem, dawdle, drivers,
     enumerate::{self, RemovalRelations},
-    pci, root,
+    pci, queue, root,
 };
 use crate::{
     Kernel,
-    io::{abi::*, violation},
+    io::{Device, abi::*, check_no_power_request, violation},
 };
+
+/// The longest that a bus takes to notice that a device has gone.
+const DETECTION: Duration = Duration::from_secs(4);
+/// The longest that a query stands, or that open handles put off a removal.
+const DELAY: Duration = Duration::from_millis(10);
 
 /// What the bus last said of a device, which decides whether its PDO may outlive a removal.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,6 +47,19 @@ pub(super) fn poll(
     Ok(())
 }
 
+/// Puts `query` to the started devices from `top` down, and then cancels it. A driver above may
+/// have refused it, so a stack can get the cancellation alone.
+pub(super) fn withdraw(k: &Kernel, top: &Rc<Node>, query: u8, cancel: u8) {
+    let nodes: Vec<_> = top.subtree(k).into_iter().filter(|node| node.is_started()).collect();
+    for node in nodes.iter().rev().filter(|_| k.random(0..4) != 0) {
+        node.tell(k, query, ());
+    }
+    dawdle(k, DELAY);
+    for node in nodes {
+        node.tell(k, cancel, ());
+    }
+}
+
 /// Removes the drivers of a device that stays in the tree, if every stack below agrees.
 pub(super) fn orderly(k: &Kernel, top: &Rc<Node>) -> Result<(), DeviceError> {
     let nodes = top.subtree(k);
@@ -65,6 +83,32 @@ pub(super) fn failed_start(k: &Kernel, node: &Node, problem: Problem) {
 pub(super) fn failed(k: &Kernel, node: &Rc<Node>, problem: Problem) {
     surprise(k, node, Presence::Present);
     node.set_problem(k, problem);
+}
+
+/// Takes away the newest device of the machine's own buses, whatever the PnP manager is doing.
+pub(crate) fn pull_newest(k: &Kernel) {
+    let Some(node) = Node::under(k, None).pop() else { return };
+    let pull = if root::owns(k, node.pdo) { root::eject } else { pci::pull };
+    pull(k, node.pdo);
+    queue(k, move |k| {
+        if Node::find(k, node.pdo).is_some_and(|found| Rc::ptr_eq(&found, &node)) {
+            dawdle(k, DETECTION);
+            eject(k, &node);
+        }
+    });
+}
+
+/// Whether a device, or one above it, has been pulled out.
+pub(crate) fn is_gone(k: &Kernel, pdo: Device) -> bool {
+    successors(Node::find(k, pdo), |node| node.parent.clone())
+        .any(|node| pci::is_pulled(k, node.pdo) || root::is_ejected(k, node.pdo))
+}
+
+/// Has one of the machine's own buses stop reporting a device, and removes it.
+pub(super) fn eject(k: &Kernel, node: &Rc<Node>) {
+    let eject = if root::owns(k, node.pdo) { root::eject } else { pci::eject };
+    eject(k, node.pdo);
+    missing(k, node);
 }
 
 /// Removes a device that its bus no longer reports.
@@ -102,6 +146,7 @@ fn surprise(k: &Kernel, top: &Rc<Node>, presence: Presence) {
             }
         });
     }
+    dawdle(k, DELAY);
     for node in nodes.iter().rev() {
         remove(k, node, if Rc::ptr_eq(node, top) { presence } else { Presence::Orphaned });
     }
@@ -112,6 +157,7 @@ fn remove(k: &Kernel, node: &Node, presence: Presence) {
     k.log(Topic::Pnp, format_args!("REMOVE sent to {node}"));
     let drivers = node.pdo.with_stack(k, |stack| {
         node.tell(k, IRP_MN_REMOVE_DEVICE, ());
+        check_no_power_request(k, node.pdo);
         for device in &stack[1..] {
             let device_of = format!("{} in {node}", device.describe(k));
             if device.lower(k).is_some() {

@@ -30,7 +30,8 @@ pub(super) fn bring_up(k: &Kernel, node: &Rc<Node>) {
     let mut loaded = Vec::new();
     let result = add_and_start(k, node, &services, &mut loaded);
     match result {
-        Ok(()) => after_start(k, node),
+        Ok(()) if node.is_started() => after_start(k, node),
+        Ok(()) => {}
         Err(problem) => {
             remove::failed_start(k, node, problem);
             drivers::unload_unused(k, &loaded);
@@ -50,6 +51,10 @@ fn add_and_start(
     }
     for &driver in &*loaded {
         drivers::add_device(k, driver, node)?;
+    }
+    // The removal that is on its way may overtake the start.
+    if remove::is_gone(k, node.pdo) && k.random(0..2) == 0 {
+        return Ok(());
     }
     enumerate::fetch(k, node.pdo, IRP_MN_QUERY_LEGACY_BUS_INFORMATION, ());
     start(k, node)

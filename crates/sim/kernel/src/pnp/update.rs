@@ -48,8 +48,7 @@ impl Machine {
             }
             node.set_problem(k, Problem::NoDriver);
             if root::owns(k, node.pdo) {
-                root::eject(k, node.pdo);
-                remove::missing(k, node);
+                remove::eject(k, node);
             }
             setup::uninstall(k, &node.identity);
             Ok(())

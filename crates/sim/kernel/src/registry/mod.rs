@@ -84,6 +84,9 @@ pub(crate) fn open(k: &Kernel, key: Key, access: u32, handle: *mut HANDLE) -> NT
     if !k.hive().exists(&key) {
         return STATUS_OBJECT_NAME_NOT_FOUND;
     }
+    if k.allocation_fails() {
+        return STATUS_INSUFFICIENT_RESOURCES;
+    }
     let object = k.create_object(KIND, 1, ImageId::KERNEL, |k| {
         let is_open = |&object: &usize| k.object_kind(object as *mut u8) == Some(KIND);
         k.registry.open.borrow_mut().retain(|object, _| is_open(object));
@@ -167,6 +170,9 @@ fn ZwQueryValueKey(
     if class != KeyValuePartialInformation {
         k.violation("ZwQueryValueKey: only KeyValuePartialInformation is simulated");
     }
+    if k.allocation_fails() {
+        return STATUS_INSUFFICIENT_RESOURCES;
+    }
     let Some(Value { kind, data }) = k.hive().get(&key, &name) else {
         return STATUS_OBJECT_NAME_NOT_FOUND;
     };
@@ -192,6 +198,9 @@ fn ZwSetValueKey(
 ) -> NTSTATUS {
     let (key, name) = (key_of(k, handle, KEY_SET_VALUE | GENERIC_WRITE), k.read_unicode(name));
     let data = k.read_bytes(data, size as usize);
+    if k.allocation_fails() {
+        return STATUS_INSUFFICIENT_RESOURCES;
+    }
     k.hive().set(&key, &name, Value { kind, data });
     STATUS_SUCCESS
 }

@@ -65,8 +65,7 @@ pub(super) fn has_interrupt_pin(slot: &Slot) -> bool {
     header!(slot, "u.type0.InterruptPin") != 0
 }
 
-/// Puts a card that has power management in a device power state. One that comes back to D0 gets
-/// its BARs and interrupts again.
+/// Puts a card that has power management in a device power state.
 pub(super) fn set_power(k: &Kernel, slot: &Slot, state: u32) {
     const STATE_BITS: u8 = 3;
     let byte = |offset: u16| {
@@ -82,10 +81,6 @@ pub(super) fn set_power(k: &Kernel, slot: &Slot, state: u32) {
     if let Some(capability) = capability {
         let control = capability + figure!("PCI_PM_CAPABILITY", "PMCSR").offset as u16;
         let bits = state.wrapping_sub(PowerDeviceD0) as u8 & STATE_BITS;
-        let before = byte(control);
-        slot.config_write(k, control, &[before & !STATE_BITS | bits]);
-        if state == PowerDeviceD0 && before & STATE_BITS != 0 {
-            slot.restore_resources(k);
-        }
+        slot.config_write(k, control, &[byte(control) & !STATE_BITS | bits]);
     }
 }

@@ -2,21 +2,24 @@
 
 mod config;
 mod interface;
+mod power;
 mod resources;
 mod socket;
 
 use std::{
     cell::{Cell, OnceCell, RefCell},
     rc::Rc,
-    time::Duration,
 };
 
 use ribs_sim_base::pci::Function;
 
+pub(crate) use self::power::require_power;
 pub(super) use self::{
     interface::check_interface_released,
+    power::cut_power,
     resources::{assign, release},
 };
+use self::{power::PciDispatchPower, socket::Socket};
 use super::{
     bus,
     enumerate::{
@@ -34,9 +37,6 @@ ribs_wdk_abi::constants! { u32: PCIBus; }
 
 pub(super) const SERVICE: &str = "pci";
 
-/// The longest that the bus driver keeps a request that it pends.
-const MAX_DELAY_MICROSECONDS: usize = 200;
-
 #[derive(Default)]
 pub(super) struct Bus {
     driver: OnceCell<Driver>,
@@ -50,7 +50,9 @@ struct Card {
     bus_number: u32,
     slot: Rc<Slot>,
     bars: Vec<Bar>,
-    is_seated: Rc<Cell<bool>>,
+    socket: Socket,
+    /// The device power state that the bus driver last gave it.
+    power: Cell<u32>,
     is_reported: Cell<bool>,
     interface_references: Cell<usize>,
 }
@@ -63,27 +65,44 @@ impl Card {
     fn of(k: &Kernel, pdo: Device) -> Rc<Self> {
         Self::find(k, pdo).unwrap_or_else(|| k.violation("the context is not that of a PCI device"))
     }
+
+    /// Whether the bus driver, in serving a request, finds that the card has gone. It need not.
+    fn is_missed(&self, k: &Kernel) -> bool {
+        !self.socket.is_seated() && k.random(0..2) == 0
+    }
 }
 
 /// Makes the PDO of a new card, with a reference for the PnP manager.
 pub(super) fn plug(k: &Kernel, function: Box<dyn Function>) -> Device {
+    k.pnp.pci.buses_numbered.update(|count| count + 1);
+    report(k, Socket::new(function), k.pnp.pci.buses_numbered.get())
+}
+
+/// Makes the PDOs of the cards that the machine had before it shut down.
+pub(super) fn inherit(k: &Kernel, old: Bus) -> Vec<Device> {
+    k.pnp.pci.buses_numbered.set(old.buses_numbered.get());
+    let cards = old.cards.take().into_iter().filter(|card| card.socket.is_seated());
+    cards.map(|card| report(k, card.socket.clone(), card.bus_number)).collect()
+}
+
+fn report(k: &Kernel, socket: Socket, bus_number: u32) -> Device {
     let bus = &k.pnp.pci;
     let routines = || [entry_point!(PciDispatchPnp), entry_point!(PciDispatchPower)];
     let pdo = bus::create_pdo(k, *bus.driver.get_or_init(|| bus::driver(k, SERVICE, routines())));
     pdo.update(k, |object| object.Flags |= DO_POWER_PAGABLE);
-    let is_seated = Rc::new(Cell::new(true));
-    let slot = k.add_slot(Box::new(socket::Socket::new(function, Rc::clone(&is_seated))));
+    let slot = k.add_slot(Box::new(socket.clone()));
     slot.set_device_object(pdo.0);
-    bus.buses_numbered.update(|count| count + 1);
-    // Firmware leaves the BARs assigned.
+    // Firmware leaves the card in D0, with its BARs assigned.
+    config::set_power(k, &slot, PowerDeviceD0);
     let bars = slot.assign_bars(k);
     slot.release_resources(k);
     bus.cards.borrow_mut().push(Rc::new(Card {
         pdo,
-        bus_number: bus.buses_numbered.get(),
+        bus_number,
         slot,
         bars,
-        is_seated,
+        socket,
+        power: Cell::new(PowerDeviceD0),
         is_reported: Cell::new(true),
         interface_references: Cell::new(0),
     }));
@@ -95,28 +114,23 @@ pub(super) fn eject(k: &Kernel, pdo: Device) {
     Card::of(k, pdo).is_reported.set(false);
 }
 
-/// Ejects a card that also stops answering at once.
+/// Takes a card from its socket, where it stops answering at once, and from its power. Its drivers
+/// cannot know, so for them it stays in its power state.
 pub(super) fn pull(k: &Kernel, pdo: Device) {
-    Card::of(k, pdo).is_seated.set(false);
-    eject(k, pdo);
+    let card = Card::of(k, pdo);
+    config::set_power(k, &card.slot, PowerDeviceD3);
+    card.socket.empty();
+}
+
+/// Whether the device is a card that has been pulled out.
+pub(super) fn is_pulled(k: &Kernel, pdo: Device) -> bool {
+    Card::find(k, pdo).is_some_and(|card| !card.socket.is_seated())
 }
 
 /// Forgets a card whose PDO is about to be freed, since the address may be used again.
 pub(super) fn forget(k: &Kernel, pdo: Device) {
     let mut cards = k.pnp.pci.cards.borrow_mut();
     cards.extract_if(.., |card| card.pdo == pdo).for_each(|card| card.slot.set_device_object(0));
-}
-
-/// Completes a request now, or as often from a DPC a little later.
-fn finish(k: &Kernel, irp: Irp, status: Option<NTSTATUS>) -> NTSTATUS {
-    let status = status.unwrap_or(irp.read(k).IoStatus.Status);
-    if k.random(0..2) == 0 {
-        return irp.complete(k, status);
-    }
-    irp.mark_pending(k);
-    let delay = Duration::from_micros(k.random(0..MAX_DELAY_MICROSECONDS) as u64);
-    k.set_timer("PCI bus driver", delay, move |k| _ = irp.complete(k, status));
-    STATUS_PENDING
 }
 
 fn PciDispatchPnp(k: &Kernel, pdo: Device, irp: Irp) -> NTSTATUS {
@@ -129,17 +143,10 @@ fn PciDispatchPnp(k: &Kernel, pdo: Device, irp: Irp) -> NTSTATUS {
         }
         IRP_MN_QUERY_RESOURCE_REQUIREMENTS => Some(answer(card.requirements(k))),
         IRP_MN_QUERY_INTERFACE => card.query_interface(k, irp.parameters(k)),
+        IRP_MN_START_DEVICE if card.is_missed(k) => Some(STATUS_NO_SUCH_DEVICE),
         _ => bus::serve(k, pdo, irp, card.is_reported.get()),
     };
-    finish(k, irp, status)
-}
-
-fn PciDispatchPower(k: &Kernel, pdo: Device, irp: Irp) -> NTSTATUS {
-    let (minor, Power { Type, State }) = (irp.current(k).MinorFunction, irp.parameters(k));
-    if (minor, Type) == (IRP_MN_SET_POWER, DevicePowerState) {
-        config::set_power(k, &Card::of(k, pdo).slot, State);
-    }
-    finish(k, irp, bus::serve_power(k, irp))
+    bus::finish(k, irp, status)
 }
 
 impl Card {

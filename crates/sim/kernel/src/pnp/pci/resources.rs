@@ -124,7 +124,7 @@ pub(in crate::pnp) fn assign(k: &Kernel, pdo: Device, requirements: &[u8]) -> Op
     if granted == 0 && !takes_line && messages != 0 {
         return None;
     }
-    config::set_power(k, &card.slot, PowerDeviceD0);
+    card.set_power(k, PowerDeviceD0);
     Some(Grant {
         bus_number: card.bus_number,
         bars: card.slot.assign_bars(k),
@@ -136,6 +136,7 @@ pub(in crate::pnp) fn assign(k: &Kernel, pdo: Device, requirements: &[u8]) -> Op
 /// Takes back the resources of a device that has been stopped or removed, if it is a card.
 pub(in crate::pnp) fn release(k: &Kernel, pdo: Device) {
     if let Some(card) = Card::find(k, pdo) {
+        card.require_quiet(k, "has stopped");
         card.slot.release_resources(k);
     }
 }
