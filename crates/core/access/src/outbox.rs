@@ -8,6 +8,7 @@ use ribs_wire::mad::Mad;
 
 use crate::device::Outgoing;
 
+/// For each port, so that one that is stuck leaves the others their room.
 const MAX_WAITING: usize = 1024;
 
 /// Another port's management QP.
@@ -30,7 +31,9 @@ pub(crate) struct Outbox(VecDeque<Outgoing>);
 
 impl Outbox {
     pub fn post(&mut self, to: &Peer, mad: &Mad) {
-        if self.0.len() < MAX_WAITING && self.0.try_reserve(1).is_ok() {
+        let same_port = self.0.iter().filter(|outgoing| outgoing.address.port == to.address.port);
+        let has_room = self.0.len() < MAX_WAITING || same_port.count() < MAX_WAITING;
+        if has_room && self.0.try_reserve(1).is_ok() {
             self.0.push_back(Outgoing { mad: *mad, address: to.address, qpn: to.qpn });
         }
     }
@@ -38,5 +41,26 @@ impl Outbox {
     /// The oldest of a port's.
     pub fn take(&mut self, port: u16) -> Option<Outgoing> {
         self.0.remove(self.0.iter().position(|outgoing| outgoing.address.port == port)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use core::iter;
+
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    #[test]
+    fn a_stuck_port_takes_only_its_own_room() {
+        let mut outbox = Outbox::default();
+        for port in [1, 2] {
+            let peer = Peer { address: AddressVector { port, ..Default::default() }, qpn: 1 };
+            (0..2 * MAX_WAITING).for_each(|_| outbox.post(&peer, &Mad::new_zeroed()));
+        }
+        for port in [2, 1] {
+            assert_eq!(iter::from_fn(|| outbox.take(port)).count(), MAX_WAITING);
+        }
     }
 }

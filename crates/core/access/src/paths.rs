@@ -24,6 +24,13 @@ impl From<&PathRequest> for PathKey {
     }
 }
 
+impl PathKey {
+    /// Whether a record leads to the port that was asked for. An administrator may change the prefix.
+    pub fn fits(&self, record: &PathRecord) -> bool {
+        record.dgid().guid() == ribs_wire::Gid(self.dgid).guid()
+    }
+}
+
 struct Entry {
     key: PathKey,
     record: PathRecord,

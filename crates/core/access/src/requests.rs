@@ -407,7 +407,11 @@ impl Requests {
     ) -> bool {
         let mut answered = None;
         let busy = |purpose| !matches!(purpose, Purpose::Mad { .. }) && sa::is_busy(response);
+        let is_astray = |key: PathKey| sa::record(response).is_ok_and(|path| !key.fits(&path));
         for request in self.open().filter(|it| it.is_answered_by(port, slid, &response.header)) {
+            if request.path_key().is_some_and(is_astray) {
+                continue;
+            }
             answered = Some(request.purpose);
             if busy(request.purpose) {
                 // Waiting out the attempt is the back-off that a busy administrator asks for.

@@ -29,6 +29,8 @@ const BATCH: usize = 32;
 const SEND_WINDOW: usize = 32;
 /// The wait before trying again to make a QP or to read a port.
 const RETRY: Duration = Duration::from_secs(1);
+/// A QP that fails this soon after another of its port has the same trouble.
+const RELAPSE: Duration = Duration::from_secs(10);
 /// How often a port that is not Active is read: an HCA raises no event when only its link changes.
 const WATCH: Duration = Duration::from_secs(2);
 const KINDS: [QpKind; 2] = [QpKind::SMI, QpKind::GSI];
@@ -49,6 +51,8 @@ struct ServedPort<Q> {
     reregister: bool,
     /// Set after a failure, which the port is left to get over.
     retry_at: Option<Duration>,
+    /// When one of its QPs last failed.
+    failed_at: Option<Duration>,
     /// When a port that is not Active is next read.
     watch_at: Option<Duration>,
 }
@@ -56,6 +60,18 @@ struct ServedPort<Q> {
 impl<Q> ServedPort<Q> {
     fn queue(&mut self, kind: QpKind) -> &mut Option<Q> {
         if kind == QpKind::SMI { &mut self.smi } else { &mut self.gsi }
+    }
+
+    /// The QP is made anew at once. Failures that follow closely are paced, and not logged again.
+    fn give_up_queue(&mut self, kind: QpKind, status: Status, now: Duration) {
+        *self.queue(kind) = None;
+        match self.failed_at.replace(now) {
+            Some(last) if now < last.saturating_add(RELAPSE) => {
+                self.retry_at = Some(now.saturating_add(RETRY));
+            }
+            _ if status == Status::LOST => {}
+            _ => log::warn!("replacing the {kind:?} QP of port {}: {status}", self.port.number),
+        }
     }
 
     /// Makes a new view of the port the current one, and tells the clients what that changes.
@@ -103,6 +119,7 @@ impl<D: Device> Worker<D> {
             stale_pkeys: true,
             reregister: false,
             retry_at: None,
+            failed_at: None,
             watch_at: None,
         }));
         let (hca, now) = (device.attributes(), host.now());
@@ -222,9 +239,7 @@ impl<D: Device> Worker<D> {
     ) -> Option<Incoming> {
         let port = self.ports.get_mut(index)?;
         port.queue(kind).as_mut()?.receive(passive).unwrap_or_else(|status| {
-            log::warn!("replacing the {kind:?} QP of port {}: {status}", port.port.number);
-            *port.queue(kind) = None;
-            port.retry_at = Some(host.now().saturating_add(RETRY));
+            port.give_up_queue(kind, status, host.now());
             None
         })
     }

@@ -48,6 +48,19 @@ impl Bench {
 }
 
 #[test]
+fn a_path_to_another_port_is_no_answer() {
+    let mut bench = Bench::active();
+    bench.ask(1, 0);
+    let query = bench.run_for_one();
+    let mut astray = SaMad::from(query.mad);
+    astray.set_attribute(&PathRecord::ZERO);
+    bench.give_path(&Outgoing { mad: astray.into(), ..query.clone() }, 8);
+    assert_eq!(bench.lids(), []);
+    bench.give_path(&query, 7);
+    assert_eq!(bench.lids(), [Ok(7)]);
+}
+
+#[test]
 fn a_known_path_is_given_without_asking_unless_it_is_too_old() {
     let mut bench = Bench::knowing();
     assert_eq!(bench.ask_in_vain(MINUTE), (0, vec![Ok(7)]));

@@ -155,6 +155,19 @@ fn a_failed_queue_is_replaced_even_if_that_fails_at_first() {
 }
 
 #[test]
+fn a_failed_queue_is_replaced_at_once_unless_it_keeps_failing() {
+    let mut bench = Bench::active();
+    let gsi = (1, QpKind::GSI.0);
+    for is_back_at_once in [true, false, false] {
+        bench.card().queues.get_mut(&gsi).unwrap().push_back(Err(Status::DEVICE_ERROR));
+        bench.run();
+        assert_eq!(bench.card().queues.contains_key(&gsi), is_back_at_once);
+        bench.after(Duration::from_secs(1));
+        assert!(bench.card().queues.contains_key(&gsi));
+    }
+}
+
+#[test]
 fn queue_errors_reach_every_client() {
     let mut bench = Bench::active();
     let (_, second) = bench.open();
