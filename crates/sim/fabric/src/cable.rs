@@ -17,6 +17,7 @@ use ribs_wire::{
 
 use crate::{
     capture::Capture,
+    impairment::{Impairments, emit},
     topology::{End, Topology},
 };
 
@@ -61,6 +62,7 @@ pub struct Wiring {
     pub trace: Trace,
     pub topology: Topology,
     pub hook: Option<Hook>,
+    pub impairments: Impairments,
     pub capture: Option<Capture>,
     pub training_time: Duration,
     /// When each of the fabric's own ports has work. Port 0 stands for a node's timers.
@@ -80,6 +82,7 @@ impl Wiring {
             plugs: plugs.map(Iterator::collect).collect(),
             topology,
             hook: None,
+            impairments: Impairments::default(),
             capture: None,
             training_time: TRAINING_TIME,
             wakeups: BTreeSet::new(),
@@ -128,6 +131,12 @@ impl Wiring {
     fn wake(&mut self, time: Duration, end: End) {
         if !self.plug(end).is_occupied {
             self.wakeups.insert((time, end));
+        }
+    }
+
+    fn record(&mut self, bytes: &[u8]) {
+        if let Some(capture) = &mut self.capture {
+            capture.record(self.clock.now(), bytes);
         }
     }
 
@@ -222,16 +231,21 @@ impl Cable {
     /// If its payload is larger than any MTU.
     pub fn send(&self, packet: &Packet<'_>) {
         let wiring = &mut *self.wiring.borrow_mut();
-        let mut bytes = vec![0; packet.wire_length()];
-        packet.emit(&mut bytes).expect("the port has checked the payload against its MTU");
-        if let Some(capture) = &mut wiring.capture {
-            capture.record(wiring.clock.now(), &bytes);
+        let (now, node) = (wiring.clock.now(), self.end.node);
+        let source = wiring.topology.nodes()[node].guid;
+        let delay = match wiring.hook.as_mut().map_or(Verdict::Pass, |hook| hook(source, packet)) {
+            Verdict::Pass => Duration::ZERO,
+            Verdict::Delay(delay) => delay,
+            Verdict::Drop => return wiring.record(&emit(packet)),
+        };
+        let harmed = wiring.impairments.apply(now, node, packet);
+        let transmissions = harmed.unwrap_or_else(|| vec![(emit(packet), Duration::ZERO)]);
+        if transmissions.is_empty() {
+            wiring.record(&emit(packet));
         }
-        let source = wiring.topology.nodes()[self.end.node].guid;
-        match wiring.hook.as_mut().map_or(Verdict::Pass, |hook| hook(source, packet)) {
-            Verdict::Pass => wiring.carry(self.end, bytes, Duration::ZERO),
-            Verdict::Delay(delay) => wiring.carry(self.end, bytes, delay),
-            Verdict::Drop => {}
+        for (bytes, lateness) in transmissions {
+            wiring.record(&bytes);
+            wiring.carry(self.end, bytes, delay + lateness);
         }
     }
 

@@ -5,8 +5,8 @@ use ribs_sm::{Manager, manager::Event};
 use ribs_wire::{Guid, packet::Packet, sa::JoinState};
 
 use crate::{
-    Broadcast, Cable, Link, ManagerConfig, Topology, Verdict, cable::Wiring, capture::Capture,
-    station::Station, topology::End,
+    Broadcast, Cable, Impaired, Impairment, Link, ManagerConfig, Topology, Verdict, cable::Wiring,
+    capture::Capture, station::Station, topology::End,
 };
 
 /// A subnet. Methods that take a node's GUID and a port panic if the topology has no such port.
@@ -136,6 +136,11 @@ impl Fabric {
     /// are filled in. The hook must not call the fabric.
     pub fn set_hook(&mut self, hook: impl FnMut(Guid, &Packet<'_>) -> Verdict + 'static) {
         self.wiring.borrow_mut().hook = Some(Box::new(hook));
+    }
+
+    /// Harms packets that the hook has not dropped. Of several impairments, the oldest comes first.
+    pub fn impair(&mut self, impairment: Impairment) -> Impaired {
+        self.wiring.borrow_mut().impairments.add(impairment)
     }
 
     /// Records each packet once, as it leaves the node that made it.

@@ -8,12 +8,14 @@
 mod cable;
 mod capture;
 mod fabric;
+mod impairment;
 mod management_port;
 mod station;
 mod topology;
 
 pub use cable::{Cable, Verdict};
 pub use fabric::Fabric;
+pub use impairment::{Harm, Impaired, Impairment, Victims};
 pub use management_port::ManagementPort;
 pub use ribs_sm::{
     agent::Link,

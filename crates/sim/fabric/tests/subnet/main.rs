@@ -1,5 +1,6 @@
 //! The switches and the built-in manager, as hosts meet them.
 
 mod administration;
+mod impairments;
 mod rig;
 mod sweeps;

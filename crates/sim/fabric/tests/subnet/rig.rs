@@ -62,6 +62,13 @@ impl Host {
         }
     }
 
+    pub fn send_datagram(&mut self, dlid: u16, payload: &[u8]) {
+        let mut packet = Packet { grh: Some(Grh::ZERO), payload, ..Packet::default() };
+        packet.lrh.set_dlid(dlid);
+        packet.bth.set_opcode(Opcode::UD_SEND_ONLY);
+        self.send(&packet);
+    }
+
     fn send_mad(&mut self, dlid: u16, mut mad: Mad) {
         if mad.header.class() == Class::SUBN_DIRECTED {
             assert_eq!(directed::send(mad.as_mut(), NodeType::CA, 1), Hop::Port(1));
@@ -189,10 +196,7 @@ impl Rig {
 
     /// How many copies of a datagram each host gets.
     pub fn copies(&mut self, from: usize, dlid: u16) -> Vec<usize> {
-        let mut packet = Packet { grh: Some(Grh::ZERO), payload: b"hello", ..Packet::default() };
-        packet.lrh.set_dlid(dlid);
-        packet.bth.set_opcode(Opcode::UD_SEND_ONLY);
-        self.hosts[from].send(&packet);
+        self.hosts[from].send_datagram(dlid, b"hello");
         self.run(SETTLE);
         self.hosts.iter_mut().map(|host| host.payloads.drain(..).count()).collect()
     }
