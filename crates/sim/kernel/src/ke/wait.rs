@@ -100,8 +100,15 @@ impl Kernel {
             self.pin(object.addr(), "an object that a thread waits for");
         }
         let owns = |object: *mut DISPATCHER_HEADER| thread.locks.borrow().contains(&object.addr());
-        let signalled =
-            |&object: &*mut _| self.header(object, WAITABLE).SignalState > 0 || owns(object);
+        // The scheduler asks at every switch, so an object is checked again only once it has changed.
+        let signalled = |&object: &*mut DISPATCHER_HEADER| {
+            // SAFETY: the object has been probed, and its pin keeps it from being freed.
+            let header = unsafe { object.read_unaligned() };
+            let is_at_rest = header.SignalState <= 0
+                && header.WaitListHead.Flink == wait_list(object)
+                && WAITABLE.1.contains(&header.Type);
+            !is_at_rest && self.header(object, WAITABLE).SignalState > 0 || owns(object)
+        };
         let consume = |&object: &*mut DISPATCHER_HEADER| {
             self.update(object, |header| match header.Type {
                 SYNCHRONIZATION_EVENT | SYNCHRONIZATION_TIMER => header.SignalState = 0,
