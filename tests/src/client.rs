@@ -150,7 +150,7 @@ impl Port {
         Ok([Self::open(k, &first.instance_path)?, Self::open(k, &last.instance_path)?])
     }
 
-    fn open(k: &Kernel, child: &str) -> Result<Self> {
+    pub fn open(k: &Kernel, child: &str) -> Result<Self> {
         let mut table = MaybeUninit::<AlInterface>::uninit();
         k.query_interface(child, GUID_IB_AL_INTERFACE.to_u128(), AlInterface::VERSION, &mut table)?;
         // SAFETY: the query has succeeded.

@@ -1,272 +1,37 @@
 //! Linux's `rping` and `ucmatose` against a client of the signed drivers, in both roles. rping
-//! verifies its data while the fabric loses 1% of the packets.
+//! verifies its data while the fabric loses 1% of the packets. Then each side in turn posts no receives.
 
-use std::{
-    cell::Cell,
-    collections::VecDeque,
-    net::{IpAddr, SocketAddr},
-    ops::Range,
-    rc::Rc,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+mod peer;
 
-use anyhow::{Context, Result, bail, ensure};
-use ibbus::{upper::*, verbs::*};
+use std::{cell::Cell, ops::Range, rc::Rc};
+
+use anyhow::{Context, Result, ensure};
+use ibbus::verbs::*;
 use ribs_sim::{MachineId, Options, World};
 use ribs_sim_fabric::Verdict;
 use ribs_sim_hca::Model;
-use ribs_sim_kernel::Kernel;
 use ribs_sim_qemu::{Guest, Live, ipoib_script};
-use ribs_tests::{ADDRESSES, client::passive, packages};
-use ribs_wire::header::Service;
+use ribs_tests::{ADDRESSES, packages, traced};
+use ribs_wire::header::{AckKind, Service};
 
+use self::peer::*;
 use crate::linux::{self, Shell};
 
 const GUEST: usize = 0;
-/// Generous, as an emulated guest on a busy host is slow.
-const LIMIT: Duration = Duration::from_secs(120);
-const PATIENCE: Patience = Patience { timeout_ms: 4000, retries: 15 };
 
 const RPING_PORT: u16 = 7174;
 const PINGS: usize = 40;
 /// How many packets an rping loses. They run out well before it ends, where a lost acknowledgement
 /// would race with the disconnection.
 const LOSSES: usize = 8;
-/// Many packets, and not a whole number of them.
-const PING_SIZE: usize = 20_001;
 /// What rping sends: a buffer's address, key and length, in network order.
 const ADVERT_SIZE: usize = 16;
 
 const CMATOSE_PORT: u16 = 7471;
 const CONNECTIONS: usize = 3;
-const MESSAGES: usize = 10;
 const MESSAGE_SIZE: usize = 3000;
 
-// The layout of a link's buffer.
-const OUTGOING: usize = 0;
-const INCOMING: usize = 4096;
-const SOURCE: Range<usize> = 8192..8192 + PING_SIZE;
-const SINK: Range<usize> = 32768..32768 + PING_SIZE;
-
-#[derive(Default)]
-struct News {
-    requests: VecDeque<Incoming>,
-    path: Option<ibbus::Result<Path>>,
-    /// Each event, with its connection's token.
-    events: Vec<(u64, Step)>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Step {
-    Replied,
-    Established,
-    Ended(ibbus::Result),
-}
-
-#[derive(Clone, Default)]
-struct Inbox(Arc<Mutex<News>>);
-
-impl Handler for Inbox {
-    fn path(&self, _: u64, path: ibbus::Result<&Path>) {
-        self.0.lock().unwrap().path = Some(path.copied());
-    }
-
-    fn incoming(&self, _: u64, request: Incoming) {
-        self.0.lock().unwrap().requests.push_back(request);
-    }
-
-    fn connection(&self, token: u64, event: ConnectionEvent<'_>) {
-        let step = match event {
-            ConnectionEvent::Replied(_) => Step::Replied,
-            ConnectionEvent::Established(_) => Step::Established,
-            ConnectionEvent::Ended(ending) => Step::Ended(ending.result),
-            _ => return,
-        };
-        self.0.lock().unwrap().events.push((token, step));
-    }
-}
-
-fn wait<T>(k: &Kernel, what: &str, mut probe: impl FnMut() -> Option<T>) -> Result<T> {
-    let end = k.now() + LIMIT;
-    while k.now() < end {
-        if let Some(found) = probe() {
-            return Ok(found);
-        }
-        k.sleep(Duration::from_millis(10));
-    }
-    bail!("waited in vain for {what}")
-}
-
-/// The ribs side.
-struct Peer<'k> {
-    k: &'k Kernel,
-    edge: Interface,
-    client: Client,
-    inbox: Inbox,
-    /// Of the guest's port.
-    linux_guid: u64,
-    last_token: u64,
-}
-
-/// A connection's queues and memory.
-struct Link<'k> {
-    k: &'k Kernel,
-    token: u64,
-    sends: SendQueue,
-    receives: ReceiveQueue,
-    send_cq: Cq,
-    receive_cq: Cq,
-    buffer: DmaBuffer,
-    region: MemoryRegion,
-}
-
-fn offer() -> Offer<'static> {
-    let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
-    Offer { access, responder_depth: 1, requester_depth: 1, rnr_retry: 7, ..Offer::default() }
-}
-
-impl<'k> Peer<'k> {
-    fn new(k: &'k Kernel, linux_guid: u64) -> Result<Self> {
-        let devices = k.devices();
-        let child = devices.with_id(r"RIBS\Peer").next().context("there is no static child")?;
-        let (edge, inbox) = (crate::upper_edge(k, &child.instance_path)?, Inbox::default());
-        let client = edge.open(&passive(), inbox.clone())?;
-        Ok(Self { k, edge, client, inbox, linux_guid, last_token: 0 })
-    }
-
-    /// A QP in Init, with room for all that the peer may send before it is answered.
-    fn link(&mut self, pkey_index: u16) -> Result<(Qp, Link<'k>)> {
-        let (hca, passive, depth) = (self.edge.hca(), &passive(), 2 * MESSAGES as u32);
-        let (pd, buffer) = (hca.alloc_pd(passive)?, hca.alloc_dma(passive, SINK.end)?);
-        let access = Access::LOCAL_WRITE | offer().access;
-        let region = pd.register(passive, &buffer, 0..SINK.end, access)?;
-        let cq = || hca.create_cq(passive, depth, || ());
-        let (send_cq, receive_cq) = (cq()?, cq()?);
-        let capacity = QpCapacity {
-            sends: depth,
-            receives: depth,
-            send_segments: 1,
-            receive_segments: 1,
-            inline_bytes: 0,
-        };
-        let request = QpRequest { kind: QpKind::RC, port: self.edge.port(), capacity };
-        let (qp, sends, receives) = pd.create_qp(passive, &send_cq, &receive_cq, &request)?;
-        qp.modify(passive, &QpChange { state: QpState::INIT, pkey_index, qkey: 0 })?;
-        self.last_token += 1;
-        let (k, token) = (self.k, self.last_token);
-        let mut link = Link { k, token, sends, receives, send_cq, receive_cq, buffer, region };
-        (0..MESSAGES).try_for_each(|_| link.post_receive())?;
-        Ok((qp, link))
-    }
-
-    fn next_step(&self, link: &Link) -> Result<Step> {
-        wait(self.k, "news of a connection", || {
-            let events = &mut self.inbox.0.lock().unwrap().events;
-            let at = events.iter().position(|&(token, _)| token == link.token)?;
-            Some(events.remove(at).1)
-        })
-    }
-
-    fn expect(&self, link: &Link, expected: Step) -> Result<()> {
-        let step = self.next_step(link)?;
-        ensure!(step == expected, "expected {expected:?}, and got {step:?}");
-        Ok(())
-    }
-
-    fn listen(&self, port: u16) -> Result<Listener> {
-        let (service_id, kind) = (IpProtocol::TCP.service_id(port), QpKind::RC);
-        let request = ListenRequest { service_id, kind, backlog: 8, ..ListenRequest::default() };
-        Ok(self.client.listen(0, &request)?)
-    }
-
-    fn accept(&mut self) -> Result<(Connection, Link<'k>)> {
-        let request = wait(self.k, "a REQ", || self.inbox.0.lock().unwrap().requests.pop_front())?;
-        let ip = request.ip().context("the request has no addresses")?;
-        ensure!([ip.destination(), ip.source().ip()] == ADDRESSES.map(IpAddr::from), "{ip:?}");
-        let (qp, link) = self.link(request.info().pkey_index)?;
-        let connection = request.accept(&passive(), link.token, qp, &offer())?;
-        self.expect(&link, Step::Established)?;
-        Ok((connection, link))
-    }
-
-    /// Tries until the guest's program listens.
-    fn connect(&mut self, ip_port: u16) -> Result<(Connection, Link<'k>)> {
-        let (port, pkey) = (self.edge.port(), self.edge.pkey());
-        let mut dgid = self.client.query_port(port)?.gid;
-        dgid[8..].copy_from_slice(&self.linux_guid.to_be_bytes());
-        let question = PathRequest { port, pkey, dgid, patience: PATIENCE, ..Default::default() };
-        self.client.query_path(0, &question)?;
-        let path = wait(self.k, "a path", || self.inbox.0.lock().unwrap().path.take())??;
-        let ip = IpHeader::new(SocketAddr::from((ADDRESSES[0], 50_000)), ADDRESSES[1].into());
-        let request = ConnectRequest {
-            service_id: IpProtocol::TCP.service_id(ip_port),
-            ip: ip.as_ref(),
-            offer: offer(),
-            path,
-            patience: PATIENCE,
-            kind: QpKind::RC,
-            retry_count: 7,
-        };
-        let end = self.k.now() + LIMIT;
-        loop {
-            let (qp, link) = self.link(self.client.find_pkey(port, pkey)?.index)?;
-            let connection = self.client.connect(&passive(), link.token, qp, &request)?;
-            match self.next_step(&link)? {
-                Step::Replied => {
-                    connection.establish(&passive(), &[])?;
-                    self.expect(&link, Step::Established)?;
-                    return Ok((connection, link));
-                }
-                Step::Ended(Err(ibbus::Status::REJECTED)) if self.k.now() < end => {
-                    self.k.sleep(Duration::from_millis(500));
-                }
-                step => bail!("cannot connect: {step:?}"),
-            }
-        }
-    }
-}
-
 impl Link<'_> {
-    fn post_receive(&mut self) -> Result<()> {
-        Ok(self.receives.receive(0, &[self.region.span(INCOMING..SOURCE.start)?])?)
-    }
-
-    fn complete(k: &Kernel, cq: &mut Cq) -> Result<Completion> {
-        let done =
-            wait(k, "a completion", || cq.poll(&mut [Completion::default()]).first().copied())?;
-        ensure!(done.status == CompletionStatus::SUCCESS, "{done:?}");
-        Ok(done)
-    }
-
-    /// Does one request on a part of the buffer, to its end.
-    fn work(
-        &mut self,
-        part: Range<usize>,
-        make: impl for<'a> FnOnce(&'a [Span<'a>]) -> Work<'a>,
-    ) -> Result<()> {
-        self.sends.submit(&[make(&[self.region.span(part)?])]).status.ok()?;
-        Self::complete(self.k, &mut self.send_cq).map(drop)
-    }
-
-    fn send(&mut self, message: &[u8]) -> Result<()> {
-        self.buffer.write(OUTGOING, message)?;
-        self.work(OUTGOING..OUTGOING + message.len(), |spans| Work::send(0, spans))
-    }
-
-    fn receive(&mut self, length: usize) -> Result<Vec<u8>> {
-        let done = Self::complete(self.k, &mut self.receive_cq)?;
-        ensure!(done.length as usize == length, "expected {length} bytes: {done:?}");
-        self.post_receive()?;
-        self.read(INCOMING..INCOMING + length)
-    }
-
-    fn read(&self, part: Range<usize>) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; part.len()];
-        self.buffer.read(part.start, &mut bytes)?;
-        Ok(bytes)
-    }
-
     /// Lends rping's server a part of the buffer, until it says that it has done with it.
     fn lend(&mut self, part: Range<usize>) -> Result<()> {
         let Remote { address, key } = self.region.info().remote(part.start as u64);
@@ -356,6 +121,28 @@ fn cmatose_client(peer: &mut Peer) -> Result<Vec<String>> {
     Ok(Vec::new())
 }
 
+/// ucmatose, with no messages to expect, posts no receives.
+fn send_to_unready_cmatose(peer: &mut Peer) -> Result<Vec<String>> {
+    let _listener = peer.listen(CMATOSE_PORT)?;
+    let (connection, mut link) = peer.accept()?;
+    let spans = [link.region.span(SOURCE)?];
+    link.sends.submit(&[1, 2, 3].map(|id| Work::send(id, &spans))).status.ok()?;
+    let statuses = link.statuses(3, MESSAGES)?;
+    ensure!(statuses[0] == CompletionStatus::RNR_RETRY_EXCEEDED, "{statuses:?}");
+    ensure!(statuses[1..] == [CompletionStatus::FLUSHED; 2 + MESSAGES], "{statuses:?}");
+    connection.disconnect();
+    peer.expect(&link, Step::Ended(Ok(())))?;
+    Ok(Vec::new())
+}
+
+fn unready_rping_server(peer: &mut Peer) -> Result<Vec<String>> {
+    peer.is_ready = false;
+    let _listener = peer.listen(RPING_PORT)?;
+    let (_connection, link) = peer.accept()?;
+    peer.expect(&link, Step::Ended(Ok(())))?;
+    Ok(Vec::new())
+}
+
 /// A ribs machine, whose IPoIB adapter answers Linux's address resolution, and the guest.
 struct Neighbours {
     live: Live<World>,
@@ -421,8 +208,43 @@ impl Neighbours {
     }
 }
 
+/// Jobs died of exhausted receiver-not-ready retries.
+fn h5_a_peer_without_receives_gives_the_exact_status(pair: &mut Neighbours) -> Result<()> {
+    let ribs = ADDRESSES[0];
+    let (refusals, lid) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(0)));
+    let (counted, refuser) = (refusals.clone(), lid.clone());
+    pair.live.surroundings.fabric.set_hook(move |_, packet| {
+        if packet.aeth.kind() == AckKind::RNR_NAK {
+            counted.update(|count| count + 1);
+            refuser.set(packet.lrh.slid());
+        }
+        Verdict::Pass
+    });
+    // rping gives the number of libibverbs' IBV_WC_RNR_RETRY_EXC_ERR.
+    let printed =
+        pair.play(unready_rping_server, &format!("rping -c -C 1 -a {ribs} 2>&1 || true"))?;
+    assert!(printed.contains("cq completion failed status 13"));
+    assert_eq!(refusals.take(), 3);
+
+    // The counters clear the link: the data has left the port, without errors.
+    let (lid, counter) = (lid.get(), |printed: &str, name: &str| -> Result<usize> {
+        let value = printed.lines().find_map(|line| line.strip_prefix(name));
+        Ok(value.context(name.to_owned())?.trim_start_matches([':', '.']).parse()?)
+    });
+    pair.live.run(GUEST, &format!("perfquery -t 20000 --Reset_only {lid} 1"));
+    pair.play(send_to_unready_cmatose, &format!("ucmatose -C 0 -s {ribs}"))?;
+    assert_ne!(refusals.take(), 0);
+    assert!(traced(&pair.live.surroundings, "alpha", &["failed: its peer posted no receive"]));
+    let printed = pair.live.run(GUEST, &format!("perfquery -t 20000 {lid} 1"));
+    assert!(counter(&printed, "PortXmitData")? >= 2048 / 4);
+    for name in ["SymbolErrorCounter", "PortRcvErrors", "PortXmitDiscards"] {
+        assert_eq!(counter(&printed, name)?, 0);
+    }
+    Ok(())
+}
+
 #[test]
-fn rping_and_ucmatose_work_in_both_roles() -> Result<()> {
+fn h5_rping_and_ucmatose_work_in_both_roles_and_say_when_receives_are_missing() -> Result<()> {
     let mut pair = Neighbours::boot()?;
     let ribs = ADDRESSES[0];
     let rping = format!("rping -V -v -C {PINGS} -S {PING_SIZE}");
@@ -440,6 +262,7 @@ fn rping_and_ucmatose_work_in_both_roles() -> Result<()> {
     ] {
         assert!(printed.contains("data transfers complete") && printed.contains("return status 0"));
     }
+    h5_a_peer_without_receives_gives_the_exact_status(&mut pair)?;
     assert_eq!(pair.live.run(GUEST, linux::UNLOAD), "");
     pair.live.guests.clear();
     pair.live.surroundings.unload()

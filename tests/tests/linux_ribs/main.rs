@@ -5,6 +5,7 @@
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
 mod failover;
+mod field;
 #[path = "../linux/mod.rs"]
 mod linux;
 mod manual;
@@ -13,6 +14,7 @@ mod partitions;
 mod services;
 mod site;
 mod tap;
+mod wire;
 
 use std::process::Command;
 

@@ -37,6 +37,7 @@ fn the_manual_leads_from_cable_to_ping() {
         "64 bytes from 2001:db8::1",
         "65500 bytes from 192.0.2.1",
         "64 bytes from 198.51.100.1",
+        "65500 bytes from 198.51.100.1",
     ] {
         assert!(printed.contains(reply), "{reply}");
     }

@@ -2,44 +2,37 @@
 
 use std::{net::Ipv4Addr, time::Duration};
 
-use ribs_sim::Options;
+use ribs_sim::{Options, World};
 use ribs_sim_hca::Model;
 use ribs_sim_opensm::Settings;
 use ribs_tests::traced;
 
-use crate::site::*;
+use crate::{modes::exchange_in_all_pairings, site::*};
 
 const PORT: u16 = 5000;
-/// A generated topology numbers a card's ports from its GUID.
-const FIRST_PORT: u64 = 1;
 
 #[test]
-fn i6_a_partition_carries_unicast_and_multicast_for_its_members_alone() {
-    let settings = &["Partitions=8001"][..];
-    let machines = [("alpha", Model::Lx, settings), ("beta", Model::Lx, settings)];
+fn i6_a_partition_carries_both_modes_and_multicast_for_its_members_alone() {
+    let machines = [
+        ("alpha", Model::Lx, &["Partitions=8001"][..]),
+        ("beta", Model::Lx, &["Partitions=8001"]),
+        ("gamma", Model::Lx, &["Partitions=8001", "CmEnabled=1"]),
+    ];
     let mut site = Site::boot(Options { manager: None, ..Options::default() }, &machines);
-    let [alpha, linux] = [0, 2].map(|index| site.guids[index].0 + FIRST_PORT);
-    let partitions = format!(
-        "Default=0x7fff,ipoib:ALL=full;\nSecond=0x0001,ipoib:{alpha:#x}=full,{linux:#x}=full;\n"
-    );
-    let settings = Settings { partitions: &partitions, ..Settings::default() };
+    let members = [site.nodes[0], site.nodes[2], site.linux];
+    let members = members.map(|node| format!("{:#x}=full", node.port_guid.0)).join(",");
+    let partitions = &format!("Default=0x7fff,ipoib:ALL=full;\nSecond=0x0001,ipoib:{members};");
+    let settings = Settings { partitions, ..Settings::default() };
     site.world().add_workstation().unwrap().start_opensm_with(&settings).unwrap();
     let (default, member) = (site.bind(0, "ib0", DEFAULT, 1), site.bind(0, "ib1", PARTITION, 1));
+    let connected = site.bind(2, "ib1", PARTITION, 4);
     // beta tries the partition's addresses on the only adapter that it may use.
     let outsider = site.bind(1, "ib0", PARTITION, 3);
     site.start_linux();
-    site.run(
-        "ip link add link ib0 name ib0.8001 type ipoib pkey 0x8001
-         ip address add 198.51.100.2/24 dev ib0.8001
-         ip address add 2001:db8:1::2/64 dev ib0.8001 nodad
-         ip link set ib0.8001 up
-         until grep -qx 1 /sys/class/net/ib0.8001/carrier; do sleep 0.2; done",
-    );
-    [default, member, outsider].into_iter().for_each(|host| site.wait_for_link(host));
-    for host in [default, member] {
-        site.exchange_pings(host, DATAGRAM_MTU);
-        site.exchange_tcp(host);
-    }
+    site.add_partition(PARTITION);
+    [default, member, connected, outsider].into_iter().for_each(|host| site.wait_for_link(host));
+    site.greet(default);
+    exchange_in_all_pairings(&mut site, [member, connected]);
     site.exchange_multicast(member);
 
     assert!(!site.world()[outsider.machine].adapter("ib1").unwrap().link().connected);
@@ -54,9 +47,17 @@ fn i6_a_partition_carries_unicast_and_multicast_for_its_members_alone() {
         site.run(&format!(
             "echo hello | socat -u - UDP4-DATAGRAM:{to}:{PORT},broadcast,so-bindtodevice={interface}"
         ));
-        site.live.run_until(Duration::from_secs(1), |_| false).unwrap();
-        let received = listeners.map(|host| site.world().stack(host.stack).receive_udp(PORT));
-        assert_eq!(received.map(|it| it.is_some()), heard, "a broadcast on {interface}");
+        let mut received = [false; 3];
+        let mut listen = |world: &mut World| {
+            for (host, received) in listeners.iter().zip(&mut received) {
+                *received |= world.stack(host.stack).receive_udp(PORT).is_some();
+            }
+            received
+        };
+        site.wait_for("a broadcast", |world| listen(world).contains(&true).then_some(()));
+        // The switch has given the packet to all of its ports at once.
+        site.world().run_for(Duration::from_millis(50)).unwrap();
+        assert_eq!(listen(site.world()), heard, "a broadcast on {interface}");
     }
     site.world().unload().unwrap();
 }

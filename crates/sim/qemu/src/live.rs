@@ -120,8 +120,10 @@ impl<S: Surroundings> Live<S> {
             let sleep =
                 self.deadline().map_or(LONGEST_SLEEP, |deadline| deadline.saturating_sub(now()));
             let readable = self.poll(sleep.min(LONGEST_SLEEP))?;
-            self.catch_up(now())?;
-            self.clock.advance_to(now());
+            // Read once: catching up takes real time, and the clock must pass no work that is due.
+            let time = now();
+            self.catch_up(time)?;
+            self.clock.advance_to(time);
             let (controls, others) = readable.split_at(self.guests.len());
             let (devices, inputs) = others.split_at(self.vms().count());
             if inputs.contains(&true) {
@@ -198,4 +200,49 @@ fn is_hang_up(error: &anyhow::Error) -> bool {
         kind,
         Some(ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset)
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use ribs_sim_base::Trace;
+    use ribs_sim_fabric::Topology;
+
+    use super::*;
+
+    const STEP: Duration = Duration::from_micros(100);
+
+    /// Has work at each step, and is slower than real time.
+    struct Laggard {
+        fabric: Fabric,
+        clock: Clock,
+        due: Duration,
+    }
+
+    impl Surroundings for Laggard {
+        fn fabric(&mut self) -> &mut Fabric {
+            &mut self.fabric
+        }
+
+        fn deadline(&self) -> Option<Duration> {
+            Some(self.due)
+        }
+
+        fn advance(&mut self) -> Result<()> {
+            assert_eq!(self.clock.now(), self.due);
+            thread::sleep(2 * STEP);
+            self.due += STEP;
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn work_is_done_at_its_own_time_however_slow_the_host_is() {
+        let (clock, topology) = (Clock::default(), Topology::one_switch(&[]).unwrap());
+        let fabric = Fabric::new(&clock, &Trace::new(&clock), &topology, None);
+        let laggard = Laggard { fabric, clock: clock.clone(), due: Duration::ZERO };
+        let mut live = Live::new(&clock, laggard, Vec::new());
+        assert!(live.run_until(Duration::MAX, |live| live.surroundings.due > 20 * STEP).unwrap());
+    }
 }
