@@ -54,8 +54,9 @@ Test-Case 'the stand-in has the functions that it stands in for' {
 Test-Case "the C# compiles as C# 5, with the sizes of Windows' structures" {
     $options = if ($PSVersionTable.PSEdition -eq 'Core') { @{ CompilerOptions = '-langversion:5' } } else { @{} }
     Add-Type -TypeDefinition ([IO.File]::ReadAllText((Join-Path $Scripts 'lib/Native.cs'))) @options
-    $structures = [Ribs.Native+SP_DEVINFO_DATA]::new(), [Ribs.Native+SYSTEM_CODEINTEGRITY_INFORMATION]::new()
-    Assert-Equal ($structures | ForEach-Object { [Runtime.InteropServices.Marshal]::SizeOf($_) }) 32, 8
+    $structures = [Ribs.Native+SP_DEVINFO_DATA]::new(), [Ribs.Native+SYSTEM_CODEINTEGRITY_INFORMATION]::new(),
+        [Ribs.Native+SP_DEVINSTALL_PARAMS_W]::new()
+    Assert-Equal ($structures | ForEach-Object { [Runtime.InteropServices.Marshal]::SizeOf($_) }) 32, 8, 584
 }
 
 Test-Case 'a program gets its arguments as they are, and gives its output and exit code' {

@@ -138,6 +138,12 @@ Test-Case 'a device that is in use asks for a restart' {
     Assert-Contains (Invoke-Install $New @{ Uninstall = $true } 3010) 'Restart Windows'
 }
 
+Test-Case 'a restart that registering the software HCA needs is asked for' {
+    New-Machine
+    $Vm.RegistrationNeedsRestart = $true
+    Assert-Contains (Invoke-Install $New $Unattended 3010) 'Restart Windows'
+}
+
 Test-Case 'an HCA that is in use, or cannot be enabled, leaves no other one disabled' {
     New-Machine
     Add-Card

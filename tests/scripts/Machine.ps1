@@ -16,7 +16,7 @@ function New-Machine([hashtable]$Facts = @{}) {
         Certificates = @{}; Journal = @(); Services = @{}; EventSources = @{}; CrashControl = @{}
         Signer = $Certificate; SignedByMicrosoft = $false; Answer = $null; Asked = 0
         # The version of ibbus.sys in memory, and the problem that a starting HCA gets.
-        LoadedBus = $null; StartProblem = 0; Busy = $false
+        LoadedBus = $null; StartProblem = 0; Busy = $false; RegistrationNeedsRestart = $false
         # A device that cannot be enabled; whether removing one removes its children; drivers that never unload.
         Unwilling = ''; RemovesChildren = $false; Pinned = @('ndis.sys'); Unloads = 0
         TestSigningNext = $false; VerifierNext = $null; Verifier = $null; Unverified = @(); FailedAllocations = 7

@@ -11,6 +11,7 @@ function Set-CrashControl([string]$Name, $Value) { $Vm.CrashControl[$Name] = $Va
 function New-RootDevice([string]$Name, [string]$HardwareId, [guid]$Class) {
     Assert-Equal $Class '4d36e97d-e325-11ce-bfc1-08002be10318'
     $null = Add-Device "ROOT\$Name\$($Vm.Devices.Count)" $HardwareId
+    $Vm.RegistrationNeedsRestart
 }
 
 function Set-DeviceDriver([string]$HardwareId, [string]$Inf) {

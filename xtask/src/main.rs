@@ -2,6 +2,7 @@
 
 mod abi;
 mod bench;
+mod fuzz;
 mod host;
 mod kit;
 mod package;
@@ -46,6 +47,8 @@ enum Task {
     },
     /// Count the data path's instructions in mthca.sys and in libmthca, and print them as TSV
     Bench,
+    /// Fuzz the parsers with cargo-fuzz, which is installed if it is missing
+    Fuzz(fuzz::Options),
     /// Install the system packages that building and testing need
     Setup {
         /// Only list what is missing, and the command that installs it
@@ -75,6 +78,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Cc(options) => kit::cc::build(options)?,
         Task::Sim { args } => return sim::run(&args),
         Task::Bench => bench::run()?,
+        Task::Fuzz(options) => fuzz::run(options)?,
         Task::Abi { measurements } => abi::run(&measurements)?,
         Task::Setup { check: true } => setup::check()?,
         Task::Setup { check: false } => setup::install(setup::Purpose::ALL)?,

@@ -25,6 +25,8 @@ pub enum Purpose {
     /// OpenSM on the simulated fabric.
     OpenSm,
     Bench,
+    /// Not in [`Self::ALL`], as the tests do not compile libFuzzer.
+    Fuzz,
 }
 
 impl Purpose {
@@ -71,6 +73,7 @@ const NEEDS: &[Need] = {
         Need { name: "valgrind", purpose: Bench, probe: Program, apt: "valgrind", dnf: "valgrind valgrind-devel", winget: "" },
         Need { name: "gcc", purpose: Bench, probe: Program, apt: "gcc", dnf: "gcc", winget: "" },
         Need { name: "libibverbs", purpose: Bench, probe: File("/usr/include/infiniband/verbs.h"), apt: "libibverbs-dev", dnf: "rdma-core-devel", winget: "" },
+        Need { name: "c++", purpose: Fuzz, probe: Program, apt: "g++", dnf: "gcc-c++", winget: "" },
         Need { name: "lsmod", purpose: Linux, probe: Program, apt: "kmod", dnf: "", winget: "" },
         Need { name: "xz", purpose: Linux, probe: Program, apt: "xz-utils", dnf: "", winget: "" },
         Need { name: "ip", purpose: Linux, probe: Program, apt: "iproute2", dnf: "", winget: "" },

@@ -74,6 +74,8 @@ pub use irql::Passive;
 pub use lower::{GUID_IB_CI_INTERFACE, GUID_IB_CL_INTERFACE};
 #[doc(hidden)]
 pub use roster::Roster;
+#[doc(hidden)]
+pub use status::boxed;
 pub use status::{Result, Status};
 pub use upper::GUID_IB_AL_INTERFACE;
 

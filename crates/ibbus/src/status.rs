@@ -69,7 +69,9 @@ impl From<TryReserveError> for Status {
     }
 }
 
-pub(crate) fn boxed<T>(value: T) -> Result<alloc::boxed::Box<T>> {
+/// Moves `value` to the heap.
+#[inline]
+pub fn boxed<T>(value: T) -> Result<alloc::boxed::Box<T>> {
     trybox::or_drop(value).map_err(|_| Status::NO_MEMORY)
 }
 

@@ -6,6 +6,12 @@ use object::{
     pe,
     write::pe::{NtHeaders, Writer},
 };
+use proptest::{
+    collection::vec,
+    prelude::*,
+    sample::Index,
+    test_runner::{Config, RngSeed, TestRunner},
+};
 use ribs_package::{CERTIFICATE_FILE, Certificate, Error, Package, Signer};
 use tempfile::TempDir;
 
@@ -187,4 +193,60 @@ fn keys_load_as_people_save_them() {
     let empty = "-----BEGIN CERTIFICATE-----\n-----END CERTIFICATE-----";
     assert_refused(load(empty, &*KEYS[0]), "cert", "");
     assert_refused(Certificate::load("absent.cer".as_ref()), "absent.cer", "it is missing");
+}
+
+/// Replaces so many bytes at a place with others.
+fn edits() -> impl Strategy<Value = Vec<(Index, usize, Vec<u8>)>> {
+    // Lengths, tags and their long forms.
+    let byte = prop_oneof![0..6u8, 0x30..0x32u8, 0x7f..0x86u8, any::<u8>()];
+    vec((any::<Index>(), 0..4usize, vec(byte, 0..4)), 1..4)
+}
+
+fn edited(original: &[u8], edits: Vec<(Index, usize, Vec<u8>)>) -> Vec<u8> {
+    let mut bytes = original.to_vec();
+    for (at, removed, inserted) in edits {
+        let at = at.index(bytes.len());
+        bytes.splice(at..bytes.len().min(at + removed), inserted);
+    }
+    bytes
+}
+
+fn seeded(cases: u32) -> TestRunner {
+    let rng_seed = RngSeed::Fixed(1);
+    TestRunner::new(Config { cases, rng_seed, failure_persistence: None, ..Config::default() })
+}
+
+#[test]
+fn a_catalog_or_a_signed_image_opens_only_as_it_was_signed() {
+    let signer = signer(0);
+    let folder = signed(image(b"code"), &signer);
+    for name in ["ipoib.sys", "ribs-ipoib.cat"] {
+        let path = folder.path().join(name);
+        let original = fs::read(&path).unwrap();
+        let outcome = seeded(200).run(&edits(), |edits| {
+            let bytes = edited(&original, edits);
+            fs::write(&path, &bytes).unwrap();
+            let opened = Package::open(folder.path(), signer.certificate());
+            prop_assert_eq!(opened.is_ok(), bytes == original);
+            Ok(())
+        });
+        outcome.unwrap();
+        fs::write(&path, original).unwrap();
+    }
+}
+
+#[test]
+fn a_damaged_certificate_or_key_is_refused_or_still_signs() {
+    let outcome = seeded(48).run(&edits(), |edits| {
+        let pem = edited(KEYS[0].as_bytes(), edits);
+        match load(&pem, &pem) {
+            Ok(signer) => {
+                let folder = signed(image(b"code"), &signer);
+                prop_assert!(Package::open(folder.path(), signer.certificate()).is_ok());
+            }
+            Err(error) => prop_assert!(error.file.ends_with("cert") || error.file.ends_with("key")),
+        }
+        Ok(())
+    });
+    outcome.unwrap();
 }

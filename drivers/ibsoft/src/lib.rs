@@ -38,17 +38,25 @@ struct Started {
 }
 
 impl Started {
+    /// Logs the cause if it fails.
     fn new(passive: &Passive, stack: &Stack) -> Result<Self> {
-        let hca = shared(Hca::new(settings::node_guid(passive, stack)?)?)?;
-        let partitions = settings::partitions(passive, stack)?;
-        power_on(&hca, &partitions)?;
-        let device = shared(Device(hca.clone()))?;
+        let cannot_start = |status: &_| error!("cannot start: {status}");
+        let (device, partitions) = bring_up(passive, stack).inspect_err(cannot_start)?;
         let registration =
             stack.pdo().register_hca(passive, device.clone()).inspect_err(|status| {
                 error!("cannot register with ibbus, which must be the upper filter: {status}");
             })?;
+        Self::run(passive, registration, device, partitions).inspect_err(cannot_start)
+    }
+
+    fn run(
+        passive: &Passive,
+        registration: Registration<Device>,
+        device: Arc<Device>,
+        partitions: Vec<u16>,
+    ) -> Result<Self> {
         let registration = shared(registration)?;
-        let (bus, mut scratch) = (registration.clone(), scratch()?);
+        let (hca, bus, mut scratch) = (device.0.clone(), registration.clone(), scratch()?);
         let thread = Thread::spawn(passive, move |passive| {
             hca.work(passive, &mut scratch, |event| bus.report(event));
         })?;
@@ -76,6 +84,14 @@ fn scratch() -> Result<Box<Scratch>> {
     boxed([0; _])
 }
 
+/// Returns the device, with power, and its partitions.
+fn bring_up(passive: &Passive, stack: &Stack) -> Result<(Arc<Device>, Vec<u16>)> {
+    let hca = shared(Hca::new(settings::node_guid(passive, stack)?)?)?;
+    let partitions = settings::partitions(passive, stack)?;
+    power_on(&hca, &partitions)?;
+    Ok((shared(Device(hca))?, partitions))
+}
+
 fn power_on(hca: &Hca, partitions: &[u16]) -> Result {
     hca.power_on(Card::new(hca.guid, partitions)?);
     info!("software HCA {} is up: 2 ports, cabled to each other", hca.guid);
@@ -91,7 +107,7 @@ impl pnp::Driver for Soft {
     }
 
     fn start(&self, passive: &Passive, stack: &Stack, _: &Resources) -> Result<Started> {
-        Started::new(passive, stack).inspect_err(|status| error!("cannot start: {status}"))
+        Started::new(passive, stack)
     }
 
     fn stop(&self, passive: &Passive, started: Started, why: Stop) {

@@ -4,7 +4,7 @@ use alloc::{string::String, vec::Vec};
 use core::fmt::Write;
 
 use ibbus::Status;
-use ribs_soft::{NodeGuid, parse_partitions};
+use ribs_soft::NodeGuid;
 use ribs_wdm::{
     Passive, Result,
     hardware::new_uuid,
@@ -12,6 +12,7 @@ use ribs_wdm::{
     registry::{TOO_LONG, WRONG_TYPE},
     warn,
 };
+use ribs_wire::partitions;
 
 const NODE_GUID: &str = "NodeGuid";
 
@@ -40,9 +41,13 @@ pub fn node_guid(passive: &Passive, stack: &Stack) -> Result<NodeGuid> {
 
 /// The subnet has the partitions in ibbus's setting.
 pub fn partitions(passive: &Passive, stack: &Stack) -> Result<Vec<u16>> {
-    match stack.settings(passive)?.string("Partitions") {
-        // ibbus reports these.
-        Err(WRONG_TYPE | TOO_LONG) => Ok(Vec::new()),
-        text => Ok(parse_partitions(&text?.unwrap_or_default())?),
-    }
+    // ibbus reports what is wrong with it.
+    let text = match stack.settings(passive)?.string("Partitions") {
+        Err(WRONG_TYPE | TOO_LONG) => None,
+        text => text?,
+    };
+    let mut keys = Vec::new();
+    keys.try_reserve_exact(partitions::MAX_ENTRIES).map_err(Status::from)?;
+    keys.extend(partitions::parse(&text.unwrap_or_default(), |_, _| ()));
+    Ok(keys)
 }

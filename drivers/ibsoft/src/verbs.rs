@@ -13,7 +13,7 @@ use ibbus::{
         Segment, SendRequest, SrqCapacity, SrqInfo,
     },
 };
-use ribs_soft::{ATTRIBUTES, Card, Cq, Extent, Piece, Qp, Region, Srq, Window};
+use ribs_soft::{ATTRIBUTES, BATCH, Card, Cq, Extent, Piece, Qp, Region, Srq, Window};
 use ribs_wdm::hardware::Mdl;
 use triomphe::Arc;
 
@@ -40,8 +40,23 @@ impl Object {
         drop(self.with(verb));
     }
 
-    fn post(&self, verb: impl FnOnce(&mut Card, u32) -> Result<Posted> + Send) -> Posted {
-        self.with(verb).unwrap_or_else(|status| Posted { count: 0, status })
+    /// The lock is let go between batches.
+    fn post<T: Sync>(&self, all: &[T], verb: fn(&mut Card, u32, &[T]) -> Result<Posted>) -> Posted {
+        let mut count = 0;
+        // Posting nothing still fails in a wrong state.
+        let mut batches = all.chunks(BATCH).chain(all.is_empty().then_some(all));
+        let status = batches.try_for_each(|batch| {
+            let posted = self.with(|card, queue| verb(card, queue, batch))?;
+            count += posted.count;
+            posted.status.ok()
+        });
+        Posted { count, status: status.into() }
+    }
+
+    /// Of a QP. The lock is let go between the steps, each of which gets further through its CQs.
+    fn reset(&self) -> Result {
+        while !self.with(Card::reset_qp)? {}
+        Ok(())
     }
 
     /// Another object of the same card.
@@ -50,6 +65,7 @@ impl Object {
     }
 
     fn number_for(&self, other: &Self) -> Result<u32> {
+        same(&self.hca, &other.hca)?;
         if self.life == other.life { Ok(self.number) } else { Err(Status::LOST) }
     }
 
@@ -58,6 +74,11 @@ impl Object {
         let info = self.with(|card, _| card.register(region))?;
         Ok((self.sibling(info.keys.local), info))
     }
+}
+
+/// Each software HCA has the same numbers, so one's would name something else on another.
+fn same(hca: &Arc<Hca>, other: &Arc<Hca>) -> Result {
+    if Arc::ptr_eq(hca, other) { Ok(()) } else { Err(Status::INVALID_PARAMETER) }
 }
 
 /// A window of device addresses, which closes when it is dropped.
@@ -72,19 +93,6 @@ impl Lent {
         let (number, extent) = hca.with_memory(|memory| memory.add(window))?;
         Ok(Self { hca: hca.clone(), number, extent })
     }
-
-    /// # Safety
-    /// As for [`ribs_soft::Memory::map`].
-    unsafe fn map(
-        &mut self,
-        pieces: impl Iterator<Item = Result<Piece>> + Send,
-        direction: Direction,
-    ) -> Result {
-        let number = &mut self.number;
-        // SAFETY: as the caller promises.
-        self.extent = self.hca.with_memory(|it| unsafe { it.map(number, pieces, direction) })?;
-        Ok(())
-    }
 }
 
 impl Drop for Lent {
@@ -96,6 +104,8 @@ impl Drop for Lent {
 /// A window for one buffer at a time.
 pub struct Mapping {
     lent: Lent,
+    /// Opened without the lock, as mapping an MDL takes a while, and then exchanged with `lent`'s.
+    spare: Window,
     /// A longer buffer would work here, and then fail on a card.
     max_length: u32,
 }
@@ -105,7 +115,7 @@ fn pieces(
     mut chain: Option<Mdl>,
     mut offset: u32,
     mut length: u32,
-) -> impl Iterator<Item = Result<Piece>> + Send {
+) -> impl Iterator<Item = Result<Piece>> {
     let mut next = move |length: &mut u32| loop {
         let mdl = chain.ok_or(Status::INVALID_PARAMETER)?;
         chain = mdl.next();
@@ -123,6 +133,11 @@ fn pieces(
 }
 
 impl Device {
+    /// Refuses an object of another HCA.
+    fn own<'a>(&self, object: &'a Object) -> Result<&'a Object> {
+        same(&self.0, &object.hca).map(|()| object)
+    }
+
     /// Makes an object that belongs to no other.
     fn create<I>(
         &self,
@@ -184,7 +199,8 @@ impl Provider for Device {
         if max_length == 0 {
             return Err(Status::INVALID_PARAMETER);
         }
-        Ok(Mapping { lent: Lent::new(&self.0, Window::empty(max_pieces)?)?, max_length })
+        let lent = Lent::new(&self.0, Window::empty(max_pieces)?)?;
+        Ok(Mapping { lent, spare: Window::empty(max_pieces)?, max_length })
     }
 
     fn destroy_mapping(&self, _: &Passive, _: Mapping) {}
@@ -199,8 +215,11 @@ impl Provider for Device {
         if length > mapping.max_length {
             return Status::LIMIT_REACHED;
         }
+        let Mapping { lent: Lent { hca, number, extent }, spare, .. } = mapping;
         // SAFETY: the MDLs stay locked until `unmap`.
-        unsafe { mapping.lent.map(pieces(Mdl::new(mdl), offset, length), direction) }.into()
+        let opened = unsafe { spare.open(pieces(Mdl::new(mdl), offset, length), direction) };
+        let mapped = opened.and_then(|()| hca.with_memory(|memory| memory.map(number, spare)));
+        mapped.map(|mapped| *extent = mapped).into()
     }
 
     fn mapped_segments(mapping: &mut Mapping, key: u32, segments: &mut [Segment]) -> usize {
@@ -231,6 +250,7 @@ impl Provider for Device {
         range: Range<usize>,
         access: Access,
     ) -> Result<(Self::Region, Keys)> {
+        same(&self.own(pd)?.hca, &buffer.hca)?;
         if range.is_empty() || range.end > buffer.extent.length as usize {
             return Err(Status::INVALID_PARAMETER);
         }
@@ -252,11 +272,10 @@ impl Provider for Device {
         let page = u64::from(REGION_PAGE_SIZE);
         // SAFETY: the MDL stays locked until `deregister`.
         let mdl = unsafe { Mdl::new(mdl) }.filter(|_| base.is_multiple_of(page));
-        // A long one takes a while to map, so that is done before the lock is taken.
-        let piece = pieces(mdl, 0, mdl.map_or(0, Mdl::length)).next();
-        let mut lent = Lent::new(&self.0, Window::empty(1)?)?;
+        let (pd, mut window) = (self.own(pd)?, Window::empty(1)?);
         // SAFETY: `deregister` drops the window.
-        unsafe { lent.map(piece.into_iter(), direction) }?;
+        unsafe { window.open(pieces(mdl, 0, mdl.map_or(0, Mdl::length)), direction) }?;
+        let lent = Lent::new(&self.0, window)?;
         let address = base + lent.extent.address % page;
         let (region, info) = pd.register(Region::new(pd.number, access, address, lent.extent)?)?;
         Ok(((region, Some(lent)), info))
@@ -275,7 +294,7 @@ impl Provider for Device {
         access: Access,
         _: Callback,
     ) -> Result<Object> {
-        Ok(pd.register(Region::fmr(pd.number, access, max_pages)?)?.0)
+        Ok(self.own(pd)?.register(Region::fmr(pd.number, access, max_pages)?)?.0)
     }
 
     fn destroy_fmr(&self, _: &Passive, fmr: Object) {
@@ -305,11 +324,19 @@ impl Provider for Device {
 
     fn destroy_cq(&self, passive: &Passive, cq: NewCq<Self>) {
         cq.cq.destroy(Card::remove_cq);
-        self.0.await_calls(passive);
+        cq.poller.hca.await_calls(passive);
     }
 
     fn poll_cq(cq: &mut Object, completions: &mut [Completion]) -> usize {
-        cq.with(|card, cq| card.poll_cq(cq, completions)).unwrap_or(0)
+        let mut count = 0;
+        for batch in completions.chunks_mut(BATCH) {
+            let polled = cq.with(|card, cq| card.poll_cq(cq, batch)).unwrap_or(0);
+            count += polled;
+            if polled < BATCH {
+                break;
+            }
+        }
+        count
     }
 
     fn arm_cq(cq: &mut Object, arm: Arm) {
@@ -325,6 +352,7 @@ impl Provider for Device {
         srq: Option<&Object>,
         request: &QpRequest,
     ) -> Result<(NewQp<Self>, QpInfo)> {
+        let pd = self.own(pd)?;
         let cqs = [send_cq.number_for(pd)?, receive_cq.number_for(pd)?];
         let qp = Qp::new(pd.number, cqs, srq.map(|srq| srq.number_for(pd)).transpose()?, request)?;
         let (number, info) = pd.with(|card, _| card.add_qp(qp))?;
@@ -333,47 +361,48 @@ impl Provider for Device {
     }
 
     fn destroy_qp(&self, _: &Passive, qp: NewQp<Self>) {
+        _ = qp.qp.reset();
         qp.qp.destroy(Card::remove_qp);
     }
 
     fn modify_qp(&self, _: &Passive, qp: &Object, change: &QpChange) -> Result {
-        qp.with(|card, qp| card.modify_qp(qp, change))
+        self.own(qp)?.with(|card, qp| card.modify_qp(qp, change))
     }
 
     fn connect_qp(&self, _: &Passive, qp: &Object, state: QpState, to: &QpConnection) -> Result {
-        qp.with(|card, qp| card.connect_qp(qp, state, to))
+        self.own(qp)?.with(|card, qp| card.connect_qp(qp, state, to))
     }
 
     fn reset_qp(&self, _: &Passive, qp: &Object, _: &mut Object, _: &mut Object) -> Result {
-        qp.with(Card::reset_qp)
+        self.own(qp)?.reset()
     }
 
     fn query_qp(&self, _: &Passive, qp: &Object) -> Result<QpState> {
-        qp.with(|card, qp| card.query_qp(qp))
+        self.own(qp)?.with(|card, qp| card.query_qp(qp))
     }
 
     fn attach_multicast(&self, _: &Passive, qp: &Object, mgid: &Gid, mlid: u16) -> Result {
-        qp.with(|card, qp| card.attach_multicast(qp, mgid, mlid))
+        self.own(qp)?.with(|card, qp| card.attach_multicast(qp, mgid, mlid))
     }
 
     fn detach_multicast(&self, _: &Passive, qp: &Object, mgid: &Gid, mlid: u16) -> Result {
-        qp.with(|card, qp| card.detach_multicast(qp, mgid, mlid))
+        self.own(qp)?.with(|card, qp| card.detach_multicast(qp, mgid, mlid))
     }
 
     fn make_address(&self, pd: &Object, vector: &AddressVector) -> Result<AddressHandle> {
-        pd.with(|card, pd| card.make_address(pd, vector))
+        self.own(pd)?.with(|card, pd| card.make_address(pd, vector))
     }
 
     fn post_datagrams(qp: &mut Object, sends: &[Datagram<'_>]) -> Posted {
-        qp.post(|card, qp| card.post_datagrams(qp, sends))
+        qp.post(sends, Card::post_datagrams)
     }
 
     fn post_sends(qp: &mut Object, sends: &[SendRequest<'_>]) -> Posted {
-        qp.post(|card, qp| card.post_sends(qp, sends))
+        qp.post(sends, Card::post_sends)
     }
 
     fn post_receives(qp: &mut Object, receives: &[Receive<'_>]) -> Posted {
-        qp.post(|card, qp| card.post_receives(qp, receives))
+        qp.post(receives, Card::post_receives)
     }
 
     fn create_srq(
@@ -382,7 +411,7 @@ impl Provider for Device {
         pd: &Object,
         capacity: &SrqCapacity,
     ) -> Result<(NewSrq<Self>, SrqInfo)> {
-        let srq = Srq::new(pd.number, capacity)?;
+        let srq = Srq::new(self.own(pd)?.number, capacity)?;
         let info = pd.with(|card, _| card.add_srq(srq))?;
         let srq = pd.sibling(info.number);
         Ok((NewSrq { receives: srq.clone(), srq }, info))
@@ -393,10 +422,10 @@ impl Provider for Device {
     }
 
     fn arm_srq(&self, _: &Passive, srq: &Object, limit: u32) -> Result {
-        srq.with(|card, srq| card.arm_srq(srq, limit))
+        self.own(srq)?.with(|card, srq| card.arm_srq(srq, limit))
     }
 
     fn post_shared_receives(srq: &mut Object, receives: &[Receive<'_>]) -> Posted {
-        srq.post(|card, srq| card.post_shared_receives(srq, receives))
+        srq.post(receives, Card::post_shared_receives)
     }
 }

@@ -1,5 +1,6 @@
 //! The packages as `cargo xtask` built them, with osslsigncode as the referee of their signatures.
 
+mod images;
 mod scripts;
 mod wdk_tools;
 

@@ -1,8 +1,10 @@
 //! The shipped ibsoft.sys under ibbus and ipoib. Each test ends by unloading the drivers, which fails
 //! if anything has leaked.
 
+mod handles;
 mod life;
 mod mappings;
+mod settings;
 mod upgrade;
 
 use std::{net::Ipv4Addr, time::Duration};

@@ -14,6 +14,9 @@ namespace Ribs
         const uint DICD_GENERATE_ID = 0x1;
         const uint SPDRP_HARDWAREID = 0x1;
         const uint DIF_REGISTERDEVICE = 0x19;
+        const uint DI_NEEDRESTART = 0x80;
+        const uint DI_NEEDREBOOT = 0x100;
+        const int MAX_PATH = 260;
         const uint INSTALLFLAG_FORCE = 0x1;
         const uint INSTALLFLAG_NONINTERACTIVE = 0x4;
         const uint CM_LOCATE_DEVNODE_NORMAL = 0x0;
@@ -39,6 +42,22 @@ namespace Ribs
             public UIntPtr Reserved;
         }
 
+        [StructLayout(LayoutKind.Sequential, CharSet = CharSet.Unicode)]
+        public struct SP_DEVINSTALL_PARAMS_W
+        {
+            public int cbSize;
+            public uint Flags;
+            public uint FlagsEx;
+            public IntPtr hwndParent;
+            public IntPtr InstallMsgHandler;
+            public IntPtr InstallMsgHandlerContext;
+            public IntPtr FileQueue;
+            public UIntPtr ClassInstallReserved;
+            public uint Reserved;
+            [MarshalAs(UnmanagedType.ByValTStr, SizeConst = MAX_PATH)]
+            public string DriverPath;
+        }
+
         [DllImport("ntdll.dll")]
         static extern int NtQuerySystemInformation(
             int kind, ref SYSTEM_CODEINTEGRITY_INFORMATION information, int length, out int returned);
@@ -57,6 +76,10 @@ namespace Ribs
 
         [DllImport("setupapi.dll", SetLastError = true)]
         static extern bool SetupDiCallClassInstaller(uint function, IntPtr set, ref SP_DEVINFO_DATA device);
+
+        [DllImport("setupapi.dll", SetLastError = true, CharSet = CharSet.Unicode)]
+        static extern bool SetupDiGetDeviceInstallParamsW(
+            IntPtr set, ref SP_DEVINFO_DATA device, ref SP_DEVINSTALL_PARAMS_W parameters);
 
         [DllImport("setupapi.dll")]
         static extern bool SetupDiDestroyDeviceInfoList(IntPtr set);
@@ -90,8 +113,8 @@ namespace Ribs
             return (information.CodeIntegrityOptions & CODEINTEGRITY_OPTION_TESTSIGN) != 0;
         }
 
-        // Registers ROOT\name\NNNN, as yet without a driver.
-        public static void CreateRootDevice(string name, string hardwareId, Guid classGuid)
+        // Registers ROOT\name\NNNN, as yet without a driver. Returns whether Windows must restart.
+        public static bool CreateRootDevice(string name, string hardwareId, Guid classGuid)
         {
             IntPtr set = SetupDiCreateDeviceInfoList(ref classGuid, IntPtr.Zero);
             Check(set != INVALID_HANDLE_VALUE, "SetupDiCreateDeviceInfoList");
@@ -105,6 +128,10 @@ namespace Ribs
                 Check(SetupDiSetDeviceRegistryPropertyW(set, ref device, SPDRP_HARDWAREID, ids, ids.Length),
                     "SetupDiSetDeviceRegistryProperty");
                 Check(SetupDiCallClassInstaller(DIF_REGISTERDEVICE, set, ref device), "DIF_REGISTERDEVICE");
+                var parameters = new SP_DEVINSTALL_PARAMS_W();
+                parameters.cbSize = Marshal.SizeOf(parameters);
+                Check(SetupDiGetDeviceInstallParamsW(set, ref device, ref parameters), "SetupDiGetDeviceInstallParams");
+                return (parameters.Flags & (DI_NEEDREBOOT | DI_NEEDRESTART)) != 0;
             }
             finally
             {

@@ -126,7 +126,7 @@ function Install-Stack([object[]]$Packages, [bool]$SoftwareHca) {
         $owner = $Packages | Where-Object { $SoftwareHcaId -in $_.HardwareIds }
         if (-not $owner) { throw "No package here is for $SoftwareHcaId." }
         Write-Line 'Creating the software HCA.'
-        New-RootDevice 'ribs_soft' $SoftwareHcaId $owner.Class
+        $restart = (New-RootDevice 'ribs_soft' $SoftwareHcaId $owner.Class) -or $restart
         $restart = (Set-DeviceDriver $SoftwareHcaId $owner.Path) -or $restart
     }
     # Devices are updated in place, as removing one would lose its settings.

@@ -49,6 +49,7 @@ function Set-CrashControl([string]$Name, $Value) {
     [Microsoft.Win32.Registry]::SetValue("$ControlKey\CrashControl", $Name, $Value, [Microsoft.Win32.RegistryValueKind]$kind)
 }
 
+# Returns whether Windows must restart.
 function New-RootDevice([string]$Name, [string]$HardwareId, [guid]$Class) {
     Import-Native
     [Ribs.Native]::CreateRootDevice($Name, $HardwareId, $Class)

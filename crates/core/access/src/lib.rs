@@ -12,6 +12,7 @@ extern crate alloc;
 mod access;
 mod agent;
 mod callback;
+mod children;
 mod classes;
 mod cm;
 mod device;
@@ -33,6 +34,8 @@ mod worker;
 
 pub use access::{Access, ClientId};
 pub use callback::{Call, Callee};
+pub use children::Child;
+pub use device::{Device, Incoming, Outgoing, Queue};
 pub use host::Host;
 pub use queue::{Hardware, Wake};
 pub use worker::Worker;

@@ -1,9 +1,9 @@
 //! The card as a whole: whose turn it is, and where each packet goes.
 
 use alloc::{boxed::Box, collections::VecDeque};
-use core::{mem, time::Duration};
+use core::{mem, ops::Range, time::Duration};
 
-use ibbus::{Status, verbs::QpKind};
+use ibbus::{boxed, verbs::QpKind};
 use ribs_wire::{
     header::{MANAGEMENT_VL, Service},
     lid,
@@ -22,6 +22,8 @@ use crate::{
 
 /// The most QPs that are served in one turn, with up to a request and a response each.
 const TURN: usize = 16;
+/// No further QP is served after this many deliveries, of which a packet for a group makes many.
+const DELIVERIES: usize = 2 * TURN;
 /// The most that the clock advances between two turns while work is waiting.
 const BUSY_TICK: Duration = Duration::from_micros(100);
 
@@ -38,6 +40,8 @@ pub struct Card {
     pub(crate) ports: Box<Ports>,
     pub(crate) schedule: Schedule,
     pub(crate) clock: Clock,
+    /// In this turn.
+    deliveries: usize,
 }
 
 /// All but the QPs, for one of them to work with.
@@ -66,8 +70,10 @@ pub struct Clock {
 pub struct Schedule {
     /// It has room for every QP.
     ready: VecDeque<u32>,
-    /// No QP's timer ends before this.
+    /// No QP's timer ends before this, apart from those on `unwatched` pages.
     timer: Option<Duration>,
+    /// The pages of the QP table that have not been looked at since `timer` last ended.
+    unwatched: Range<usize>,
 }
 
 impl Schedule {
@@ -94,16 +100,17 @@ impl Card {
     pub fn new(guid: NodeGuid, partitions: &[u16]) -> Result<Box<Self>> {
         let mut card = Self {
             regions: Regions::default(),
-            completions: Completions::default(),
+            completions: Completions::new()?,
             srqs: Table::new(ATTRIBUTES.max_srqs, 24),
             qps: Table::new(ATTRIBUTES.max_qps, 24),
             groups: Groups::default(),
-            ports: trybox::or_drop(Ports::new(guid, partitions)?).map_err(|_| Status::NO_MEMORY)?,
+            ports: boxed(Ports::new(guid, partitions)?)?,
             schedule: Schedule::default(),
             clock: Clock::default(),
+            deliveries: 0,
         };
-        card.make_room()?;
-        trybox::or_drop(card).map_err(|_| Status::NO_MEMORY)
+        card.schedule.ready.try_reserve_exact(ATTRIBUTES.max_qps as usize)?;
+        boxed(card)
     }
 
     /// Does a bounded amount of work, and returns how long the next turn can wait; `None` for ever.
@@ -116,12 +123,20 @@ impl Card {
         let elapsed = now.saturating_sub(mem::replace(&mut self.clock.last_turn, now));
         self.clock.now += if self.clock.was_busy { elapsed.min(BUSY_TICK) } else { elapsed };
         let now = self.clock.now;
-        if self.schedule.timer.take_if(|timer| *timer <= now).is_some() {
-            self.qps.values_mut().for_each(|qp| self.schedule.watch(qp, now));
+        let schedule = &mut self.schedule;
+        if schedule.unwatched.is_empty() && schedule.timer.take_if(|end| *end <= now).is_some() {
+            schedule.unwatched = 0..self.qps.page_count();
         }
+        if let Some(page) = schedule.unwatched.next() {
+            self.qps.page_mut(page).for_each(|qp| schedule.watch(qp, now));
+        }
+        self.deliveries = 0;
         for _ in 0..TURN {
             let Some(qp) = self.schedule.ready.pop_front() else { break };
             self.serve(memory, qp, scratch);
+            if self.deliveries >= DELIVERIES {
+                break;
+            }
         }
         let answers = (0..TURN).map_while(|_| self.answer(memory)).count();
 
@@ -140,15 +155,9 @@ impl Card {
         is_sooner
     }
 
-    /// Sets aside what one more object may need while it works.
-    pub(crate) fn make_room(&mut self) -> Result {
-        let qps = self.qps.len() + 1;
-        self.schedule.ready.try_reserve(qps.saturating_sub(self.schedule.ready.len()))?;
-        self.completions.notices.reserve(qps + self.completions.cqs.len() + self.srqs.len())
-    }
-
     fn deadline(&self) -> Option<Duration> {
-        if self.schedule.ready.is_empty() && self.completions.notices.is_empty() {
+        let Schedule { ready, unwatched, .. } = &self.schedule;
+        if ready.is_empty() && unwatched.is_empty() && self.completions.notices.is_empty() {
             self.schedule.timer.into_iter().chain(self.ports.deadline()).min()
         } else {
             Some(Duration::ZERO)
@@ -171,6 +180,9 @@ impl Card {
         };
         let result = work(qp, &mut parts, &mut self.schedule);
         qp.heed_overrun(&mut self.completions);
+        if qp.is_flushing() {
+            self.schedule.add(qp);
+        }
         self.ports.follow(qp, &mut self.completions.notices);
         result
     }
@@ -257,6 +269,7 @@ impl Card {
     }
 
     fn deliver(&mut self, memory: &Memory, port: u8, qp: u32, packet: &Packet<'_>) -> Option<()> {
+        self.deliveries += 1;
         self.with_qp(memory, qp, |qp, parts, schedule| {
             let is_datagram = packet.bth.opcode().service() == Service::UD;
             match (qp.port == port && qp.is_receiving(), qp.kind.is_connected(), is_datagram) {

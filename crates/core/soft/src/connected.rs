@@ -169,6 +169,7 @@ impl Qp {
             }
             self.enter_error(parts.completions);
         }
+        self.flush(parts.completions);
         has_reaped
     }
 

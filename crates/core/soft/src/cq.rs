@@ -1,17 +1,24 @@
 //! Completion queues.
 
-use alloc::collections::VecDeque;
-
 use ibbus::{
     EventKind,
     verbs::{Arm, Callback, Completion, CompletionStatus, CqInfo},
 };
 use ribs_transport::Error;
 
-use crate::{ATTRIBUTES, Card, Result, notices::Notices, require, table::Table};
+use crate::{
+    ATTRIBUTES, Card, Result,
+    list::{Cursor, List},
+    notices::Notices,
+    require,
+    table::Table,
+};
+
+/// How many of a CQ's entries one step of a purge looks at.
+const PURGE: usize = 256;
 
 pub struct Cq {
-    entries: VecDeque<Entry>,
+    entries: List<Entry>,
     depth: u32,
     handler: Option<Callback>,
     armed: Option<Arm>,
@@ -31,8 +38,8 @@ pub struct Entry {
 impl Cq {
     pub fn new(depth: u32, handler: Option<Callback>) -> Result<Self> {
         require(depth <= ATTRIBUTES.max_cq_depth)?;
-        let (mut entries, depth) = (VecDeque::new(), depth.max(1));
-        entries.try_reserve_exact(depth as usize)?;
+        let depth = depth.max(1);
+        let entries = List::new(depth as usize)?;
         Ok(Self { entries, depth, handler, armed: None, is_noticed: false, has_overrun: false })
     }
 
@@ -48,48 +55,48 @@ pub struct Completions {
     pub notices: Notices,
 }
 
-impl Default for Completions {
-    fn default() -> Self {
-        Self { cqs: Table::new(ATTRIBUTES.max_cqs, 24), notices: Notices::default() }
-    }
-}
-
 impl Completions {
+    pub fn new() -> Result<Self> {
+        Ok(Self { cqs: Table::new(ATTRIBUTES.max_cqs, 24), notices: Notices::new()? })
+    }
+
     /// Returns false if the CQ has overrun, after which it takes nothing.
     pub fn add(&mut self, number: u32, entry: Entry, is_solicited: bool) -> bool {
         let Some(cq) = self.cqs.get_mut(number).ok().filter(|cq| !cq.has_overrun) else {
             return false;
         };
-        if cq.entries.len() == cq.depth as usize {
+        let is_urgent = is_solicited || entry.completion.status != CompletionStatus::SUCCESS;
+        if cq.entries.push(entry).is_none() {
             cq.has_overrun = true;
             log::warn!("CQ {number:#x} has overrun its {} entries", cq.depth);
             self.notices.report(EventKind::CQ_ERROR, number);
             return false;
         }
-        let is_urgent = is_solicited || entry.completion.status != CompletionStatus::SUCCESS;
-        cq.entries.push_back(entry);
         if cq.armed.take_if(|arm| is_urgent || *arm != Arm::SOLICITED).is_some() {
             cq.is_noticed = cq.is_noticed || self.notices.notify(number);
         }
         true
     }
 
-    /// Discards a QP's completions, and returns how many were receives.
-    pub fn purge(&mut self, number: u32, qp: u32) -> u32 {
-        let mut receives = 0;
-        if let Ok(cq) = self.cqs.get_mut(number) {
-            cq.entries.retain(|entry| {
-                receives += u32::from(entry.qp == qp && entry.completion.operation.is_receive());
-                entry.qp != qp
-            });
-        }
-        receives
+    /// Discards some more of a QP's completions, showing each to `gone`. `None` once it has looked
+    /// at the whole CQ.
+    pub fn purge(
+        &mut self,
+        (number, cursor): (u32, &mut Cursor),
+        qp: u32,
+        mut gone: impl FnMut(&Entry),
+    ) -> Option<()> {
+        self.cqs.get_mut(number).ok()?.entries.sift(cursor, PURGE, |entry| {
+            if entry.qp == qp {
+                gone(entry);
+            }
+            entry.qp != qp
+        })
     }
 }
 
 impl Card {
     pub fn add_cq(&mut self, cq: Cq) -> Result<CqInfo> {
-        self.make_room()?;
         let depth = cq.depth;
         Ok(CqInfo { number: self.completions.cqs.insert(cq)?, depth })
     }
@@ -100,16 +107,14 @@ impl Card {
 
     pub fn poll_cq(&mut self, number: u32, room: &mut [Completion]) -> Result<usize> {
         let entries = &mut self.completions.cqs.get_mut(number)?.entries;
-        let count = entries.len().min(room.len());
-        for (place, entry) in room.iter_mut().zip(entries.drain(..count)) {
+        for (count, place) in room.iter_mut().enumerate() {
+            let Some(entry) = entries.pop() else { return Ok(count) };
             *place = entry.completion;
-            match self.qps.get_mut(entry.qp) {
-                Ok(qp) if place.operation.is_receive() => qp.release_receives(&mut self.srqs, 1),
-                Ok(qp) => qp.sends.release(entry.sends),
-                Err(_) => {}
+            if let Ok(qp) = self.qps.get_mut(entry.qp) {
+                qp.release(&mut self.srqs, &entry);
             }
         }
-        Ok(count)
+        Ok(room.len())
     }
 
     pub fn arm_cq(&mut self, number: u32, arm: Arm) -> Result {

@@ -15,7 +15,7 @@ use crate::{
     card::Parts,
     memory::Data,
     ports::MTU,
-    send::{Order, Send},
+    send::{Order, Send, total},
 };
 
 /// In a request's Q_Key, asks for the QP's own.
@@ -111,7 +111,12 @@ impl Qp {
             parts.keyed.copy_local(receive.pd, receive.segments(), offset, Data::Store(bytes))
         };
         let grh = packet.grh.as_ref().map_or(&[][..], |grh| &grh.0);
-        if let Err(error) = store(GRH_SIZE as u32, packet.payload).and_then(|()| store(0, grh)) {
+        // The room for a GRH counts even if nothing is stored in it or after it.
+        let stored = match total(receive.segments()) as usize >= GRH_SIZE {
+            true => store(GRH_SIZE as u32, packet.payload).and_then(|()| store(0, grh)),
+            false => Err(Error::LocalLength),
+        };
+        if let Err(error) = stored {
             self.fail_receive(parts.completions, receive.id, error);
             self.enter_error(parts.completions);
             return None;

@@ -7,7 +7,8 @@
 //!
 //! Objects are named by numbers, which are checked. Methods have the contracts of their namesakes in
 //! [`ibbus::verbs::Verbs`]. The large objects are made apart and then added, so that the owner's
-//! lock is not held while their memory is cleared.
+//! lock is not held while their memory is cleared. No call's work grows with the depth of a queue:
+//! what is longer than a [`BATCH`] goes on in later turns or calls.
 
 #![cfg_attr(not(test), no_std)]
 #![cfg_attr(
@@ -23,12 +24,14 @@ mod connected;
 mod cq;
 mod datagram;
 mod groups;
+mod list;
 mod memory;
 mod notices;
 mod ports;
 mod qp;
 mod receive;
 mod regions;
+mod runs;
 mod send;
 mod settings;
 mod table;
@@ -48,10 +51,12 @@ pub use notices::Notice;
 pub use qp::Qp;
 pub use receive::Srq;
 pub use regions::Region;
-pub use settings::{NodeGuid, parse_partitions};
+pub use settings::NodeGuid;
 
 type Result<T = (), E = Status> = core::result::Result<T, E>;
 
+/// The most requests to post, or completions to poll, in one call; and the most that a QP flushes.
+pub const BATCH: usize = 32;
 /// Segments in any request.
 const MAX_SEGMENTS: usize = 32;
 

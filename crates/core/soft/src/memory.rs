@@ -5,10 +5,7 @@
 
 #![expect(unsafe_code, reason = "the one place where clients' memory is touched")]
 
-use alloc::{
-    alloc::{Layout, alloc_zeroed, dealloc},
-    vec::Vec,
-};
+use alloc::alloc::{Layout, alloc_zeroed, dealloc};
 use core::{
     mem,
     ptr::{self, NonNull},
@@ -20,7 +17,7 @@ use ibbus::{
 };
 use ribs_transport::Error;
 
-use crate::{Result, require, table::Table};
+use crate::{Result, require, runs::Runs, table::Table};
 
 const MAX_WINDOWS: u32 = 1 << 17;
 /// Enough for a page's offset and a length of 32 bits.
@@ -41,25 +38,23 @@ pub struct Piece {
     pub length: u32,
 }
 
-// SAFETY: it is only used by a `Memory`, whose owner serialises the calls.
-unsafe impl Send for Piece {}
-
 /// Memory that the HCA sees as contiguous.
 pub struct Window {
-    /// Its capacity is the limit.
-    pieces: Vec<Piece>,
+    pieces: Runs<NonNull<u8>>,
     /// `None` for both.
     direction: Option<Direction>,
     /// Of the only piece, if that is the window's own.
     allocation: Option<Layout>,
 }
 
+// SAFETY: its pieces are only reached through a `Memory`, whose owner serialises the calls.
+unsafe impl Send for Window {}
+
 impl Window {
-    /// A window on nothing, for [`Memory::map`].
+    /// A window on nothing, for [`Self::open`].
     pub fn empty(max_pieces: u32) -> Result<Self> {
         require(max_pieces != 0)?;
-        let mut pieces = Vec::new();
-        pieces.try_reserve_exact(max_pieces.min(MAX_PIECES) as usize)?;
+        let pieces = Runs::new(max_pieces.min(MAX_PIECES) as usize)?;
         Ok(Self { pieces, direction: None, allocation: None })
     }
 
@@ -71,27 +66,51 @@ impl Window {
         let length = u32::try_from(length).map_err(|_| Status::NO_MEMORY)?;
         // SAFETY: the size is not zero.
         let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or(Status::NO_MEMORY)?;
-        window.pieces.push(Piece { start, length });
         window.allocation = Some(layout);
-        Ok((window, start))
+        window.pieces.push(start, length).map(|()| (window, start))
+    }
+
+    /// Turns an empty window to `pieces`, for [`Memory::add`] or [`Memory::map`].
+    ///
+    /// # Safety
+    ///
+    /// The pieces stay resident until the window is unmapped or removed. The HCA may read them or
+    /// write them, as `direction` says.
+    pub unsafe fn open(
+        &mut self,
+        mut pieces: impl Iterator<Item = Result<Piece>>,
+        direction: Direction,
+    ) -> Result {
+        require(matches!(direction, Direction::TO_DEVICE | Direction::FROM_DEVICE))?;
+        require(self.pieces.is_empty())?;
+        self.direction = Some(direction);
+        let mut push = |Piece { start, length }| self.pieces.push(start, length);
+        pieces.try_for_each(|piece| push(piece?)).inspect_err(|_| self.pieces.clear())?;
+        require(!self.pieces.is_empty())
+    }
+
+    fn close(&mut self) {
+        if self.allocation.is_none() {
+            self.pieces.clear();
+        }
     }
 
     /// A device address keeps its offset into a page, which regions are made of.
     fn first_offset(&self) -> u64 {
-        self.pieces.first().map_or(0, |piece| (piece.start.addr().get() % PAGE_SIZE) as u64)
+        self.pieces.first().map_or(0, |start| (start.addr().get() % PAGE_SIZE) as u64)
     }
 
     fn extent(&self, number: u32) -> Extent {
-        let length = self.pieces.iter().fold(0, |sum, piece| piece.length.saturating_add(sum));
+        let length = self.pieces.length();
         Extent { address: u64::from(number) << OFFSET_BITS | self.first_offset(), length }
     }
 }
 
 impl Drop for Window {
     fn drop(&mut self) {
-        if let Some((layout, piece)) = self.allocation.zip(self.pieces.first()) {
-            // SAFETY: `allocate` made the piece with this layout, and `map` leaves it alone.
-            unsafe { dealloc(piece.start.as_ptr(), layout) };
+        if let Some((layout, start)) = self.allocation.zip(self.pieces.first()) {
+            // SAFETY: `allocate` made the piece with this layout, and nothing else changes it.
+            unsafe { dealloc(start.as_ptr(), layout) };
         }
     }
 }
@@ -116,38 +135,20 @@ impl Memory {
         self.0.remove(number).ok()
     }
 
-    /// Opens an empty window on `pieces`. It gets a new number, so that its old addresses stay dead.
-    ///
-    /// # Safety
-    ///
-    /// The pieces stay resident until the window is unmapped or removed. The HCA may read them or
-    /// write them, as `direction` says.
-    pub unsafe fn map(
-        &mut self,
-        number: &mut u32,
-        mut pieces: impl Iterator<Item = Result<Piece>>,
-        direction: Direction,
-    ) -> Result<Extent> {
-        require(matches!(direction, Direction::TO_DEVICE | Direction::FROM_DEVICE))?;
-        if !self.0.get(*number)?.pieces.is_empty() {
+    /// Puts an open window in the place of an empty one, and leaves `opened` empty even if it fails.
+    /// The place gets a new number, so that its old addresses stay dead.
+    pub fn map(&mut self, number: &mut u32, opened: &mut Window) -> Result<Extent> {
+        if !self.0.get(*number).is_ok_and(|window| window.pieces.is_empty()) {
+            opened.close();
             return Err(Status::INVALID_STATE);
         }
         let window = self.0.renumber(number)?;
-        window.direction = Some(direction);
-        let filled = pieces.try_for_each(|piece| {
-            if window.pieces.len() == window.pieces.capacity() {
-                return Err(Status::LIMIT_REACHED);
-            }
-            piece.map(|piece| window.pieces.push(piece))
-        });
-        filled.inspect_err(|_| window.pieces.clear())?;
-        require(!window.pieces.is_empty()).map(|()| window.extent(*number))
+        mem::swap(window, opened);
+        Ok(window.extent(*number))
     }
 
     pub fn unmap(&mut self, number: u32) {
-        if let Ok(window @ Window { allocation: None, .. }) = self.0.get_mut(number) {
-            window.pieces.clear();
-        }
+        _ = self.0.get_mut(number).map(Window::close);
     }
 
     pub(crate) fn copy(&self, address: u64, data: Data<'_>) -> Result<(), Error> {
@@ -156,19 +157,18 @@ impl Memory {
         let window = window.filter(|window| window.direction.is_none_or(|only| only == needed));
         let window = window.ok_or(Error::LocalProtection)?;
         let offset = (address % (1 << OFFSET_BITS)).checked_sub(window.first_offset());
-        let pieces = window.pieces.iter().map(|piece| (piece.start, piece.length));
-        let copied =
-            data.spread(pieces, offset.ok_or(Error::LocalProtection)?, |start, at, data| {
-                // SAFETY: `spread` stays inside the piece, which is resident and allows this.
-                unsafe {
-                    let place = start.as_ptr().add(at as usize);
-                    match data {
-                        Data::Load(into) => ptr::copy(place, into.as_mut_ptr(), into.len()),
-                        Data::Store(from) => ptr::copy(from.as_ptr(), place, from.len()),
-                    }
+        let (pieces, offset) = window.pieces.onward(offset.ok_or(Error::LocalProtection)?);
+        let copied = data.spread(pieces, offset, |start, at, data| {
+            // SAFETY: `spread` stays inside the piece, which is resident and allows this.
+            unsafe {
+                let place = start.as_ptr().add(at as usize);
+                match data {
+                    Data::Load(into) => ptr::copy(place, into.as_mut_ptr(), into.len()),
+                    Data::Store(from) => ptr::copy(from.as_ptr(), place, from.len()),
                 }
-                Ok(())
-            });
+            }
+            Ok(())
+        });
         copied.map_err(|_| Error::LocalProtection)
     }
 }
@@ -236,7 +236,9 @@ mod tests {
         // SAFETY: the pieces lie in `bytes`, which outlives `memory`.
         let mut map = |memory: &mut Memory, starts: &[usize], direction| unsafe {
             let pieces = starts.iter().map(|&at| Ok(Piece { start: base.add(at), length: 3 }));
-            memory.map(&mut number, pieces, direction).map(|extent| (number, extent))
+            let mut window = Window::empty(2)?;
+            window.open(pieces, direction)?;
+            memory.map(&mut number, &mut window).map(|extent| (number, extent))
         };
         let load = |memory: &Memory, address| {
             let mut data = [0; 4];

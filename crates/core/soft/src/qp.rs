@@ -1,6 +1,7 @@
 //! Queue pairs: their states, and how their requests end.
 
 use alloc::boxed::Box;
+use core::mem;
 
 use ibbus::{
     EventKind, Status,
@@ -14,12 +15,14 @@ use ribs_transport::Error;
 use ribs_wire::qp;
 
 use crate::{
-    ATTRIBUTES, Card, Result,
+    ATTRIBUTES, BATCH, Card, Result, Srq,
     connected::Connection,
     cq::{self, Completions, Entry},
+    list::Cursor,
     receive::{ReceiveQueue, Source},
     require,
     send::SendQueue,
+    table::Table,
 };
 
 pub struct Qp {
@@ -40,6 +43,12 @@ pub struct Qp {
     receive_cq: u32,
     /// Whether a CQ has had no room for one of its completions.
     has_overrun: bool,
+    /// How many completions it has in its CQs.
+    unpolled: u32,
+    /// How far a reset has got in purging each of them.
+    purged: [Cursor; 2],
+    /// It has an SRQ, and has yet to report that it is flushed.
+    owes_last_wqe: bool,
 }
 
 impl Qp {
@@ -81,8 +90,11 @@ impl Qp {
             send_cq,
             receive_cq,
             has_overrun: false,
+            unpolled: 0,
+            purged: Default::default(),
+            owes_last_wqe: false,
         };
-        trybox::or_drop(qp).map_err(|_| Status::NO_MEMORY)
+        ibbus::boxed(qp)
     }
 
     pub(crate) fn qpn(&self) -> u32 {
@@ -110,13 +122,36 @@ impl Qp {
             Err(_) => {
                 self.state = QpState::SEND_QUEUE_ERROR;
                 self.connection.iter_mut().for_each(Connection::stop_sending);
-                self.flush_sends(completions);
+                self.sends.condemn();
             }
         }
     }
 
-    pub(crate) fn flush_sends(&mut self, completions: &mut Completions) {
-        while self.complete_send(completions, Err(Error::Flushed)).is_some() {}
+    /// Whether [`Self::flush`] has more to do.
+    pub(crate) fn is_flushing(&self) -> bool {
+        self.owes_last_wqe || self.sends.is_flushing() || self.has_receives_to_flush()
+    }
+
+    fn has_receives_to_flush(&self) -> bool {
+        self.state == QpState::ERROR && matches!(&self.receives, Source::Own(it) if !it.is_empty())
+    }
+
+    /// Ends a batch of the requests that an error has left behind.
+    pub(crate) fn flush(&mut self, completions: &mut Completions) {
+        for _ in 0..BATCH {
+            if self.sends.is_flushing() {
+                self.complete_send(completions, Err(Error::Flushed));
+            } else if let (Source::Own(queue), QpState::ERROR) = (&mut self.receives, self.state)
+                && let Some(id) = queue.discard()
+            {
+                self.fail_receive(completions, id, Error::Flushed);
+            } else {
+                if mem::take(&mut self.owes_last_wqe) {
+                    completions.notices.report(EventKind::LAST_WQE_REACHED, self.qpn());
+                }
+                return;
+            }
+        }
     }
 
     /// `None` if no send is outstanding.
@@ -126,8 +161,7 @@ impl Qp {
             let (id, operation, status) = (send.id, send.operation, cq::status(result));
             let completion =
                 Completion { id, qpn: self.qpn(), status, operation, ..Completion::default() };
-            let entry = Entry { completion, qp: self.number, sends };
-            self.has_overrun |= !to.add(self.send_cq, entry, false);
+            self.note(to.add(self.send_cq, Entry { completion, qp: self.number, sends }, false));
         }
         Some(())
     }
@@ -140,7 +174,21 @@ impl Qp {
     ) {
         let completion = Completion { qpn: self.qpn(), ..completion };
         let entry = Entry { completion, qp: self.number, sends: 0 };
-        self.has_overrun |= !completions.add(self.receive_cq, entry, is_solicited);
+        self.note(completions.add(self.receive_cq, entry, is_solicited));
+    }
+
+    fn note(&mut self, was_added: bool) {
+        self.unpolled += u32::from(was_added);
+        self.has_overrun |= !was_added;
+    }
+
+    /// One of its completions has left its CQ.
+    pub(crate) fn release(&mut self, srqs: &mut Table<Srq>, entry: &Entry) {
+        self.unpolled = self.unpolled.saturating_sub(1);
+        match entry.completion.operation.is_receive() {
+            true => self.release_receive(srqs),
+            false => self.sends.release(entry.sends),
+        }
     }
 
     pub(crate) fn fail_receive(&mut self, completions: &mut Completions, id: u64, error: Error) {
@@ -150,20 +198,13 @@ impl Qp {
     }
 
     pub(crate) fn enter_error(&mut self, completions: &mut Completions) {
-        if core::mem::replace(&mut self.state, QpState::ERROR) == QpState::ERROR {
+        if mem::replace(&mut self.state, QpState::ERROR) == QpState::ERROR {
             return;
         }
-        self.flush_sends(completions);
+        self.sends.condemn();
+        self.owes_last_wqe = matches!(self.receives, Source::Shared(_));
         if let Some(id) = self.connection.take().and_then(Connection::into_receive) {
             self.fail_receive(completions, id, Error::Flushed);
-        }
-        while let Source::Own(queue) = &mut self.receives
-            && let Some(id) = queue.discard()
-        {
-            self.fail_receive(completions, id, Error::Flushed);
-        }
-        if let Source::Shared(_) = self.receives {
-            completions.notices.report(EventKind::LAST_WQE_REACHED, self.qpn());
         }
     }
 
@@ -188,7 +229,6 @@ impl Card {
         if self.ports.special_qp(port, kind).is_some_and(|place| place.is_some()) {
             return Err(Status::BUSY);
         }
-        self.make_room()?;
         let number = self.qps.insert(qp)?;
         if let Some(place) = self.ports.special_qp(port, kind) {
             *place = Some(number);
@@ -198,8 +238,9 @@ impl Card {
         Ok((number, QpInfo { number: qp.qpn(), capacity: qp.capacity }))
     }
 
+    /// It is quick only after [`Self::reset_qp`] has finished.
     pub fn remove_qp(&mut self, number: u32) -> Result<Box<Qp>> {
-        self.reset_qp(number)?;
+        while !self.reset_qp(number)? {}
         self.groups.detach(number, |_| true);
         self.schedule.remove(number);
         let qp = self.qps.remove(number)?;
@@ -211,19 +252,31 @@ impl Card {
         Ok(self.qps.get(number)?.state)
     }
 
-    pub fn reset_qp(&mut self, number: u32) -> Result {
+    /// Returns whether it has finished. Call it until it has: the QP stops at once, but its
+    /// completions are discarded a few at a time.
+    pub fn reset_qp(&mut self, number: u32) -> Result<bool> {
         let qp = self.qps.get_mut(number)?;
-        let unfinished = qp.connection.take().and_then(Connection::into_receive);
-        let purged = [qp.send_cq, qp.receive_cq].map(|cq| self.completions.purge(cq, number));
-        let vanished = purged.iter().sum::<u32>() + u32::from(unfinished.is_some());
-        qp.release_receives(&mut self.srqs, vanished);
-        if let Source::Own(queue) = &mut qp.receives {
-            queue.clear();
+        if mem::replace(&mut qp.state, QpState::RESET) != QpState::RESET {
+            if qp.connection.take().and_then(Connection::into_receive).is_some() {
+                qp.release_receive(&mut self.srqs);
+            }
+            if let Source::Own(queue) = &mut qp.receives {
+                queue.clear();
+            }
+            qp.sends.clear();
+            (qp.has_overrun, qp.owes_last_wqe, qp.purged) = Default::default();
+            self.ports.follow(qp, &mut self.completions.notices);
         }
-        qp.sends.clear();
-        (qp.state, qp.has_overrun) = (QpState::RESET, false);
-        self.ports.follow(qp, &mut self.completions.notices);
-        Ok(())
+        let (mut purged, mut has_more) = (qp.purged, false);
+        for place in [qp.send_cq, qp.receive_cq].into_iter().zip(&mut purged) {
+            has_more |= qp.unpolled != 0
+                && self
+                    .completions
+                    .purge(place, number, |it| qp.release(&mut self.srqs, it))
+                    .is_some();
+        }
+        qp.purged = purged;
+        Ok(!has_more)
     }
 
     pub fn modify_qp(&mut self, number: u32, change: &QpChange) -> Result {
@@ -244,6 +297,8 @@ impl Card {
             }
             (from, QpState::ERROR) if from != QpState::RESET => {
                 qp.enter_error(&mut self.completions);
+                qp.flush(&mut self.completions);
+                self.schedule.add(qp);
             }
             _ => return Err(Status::INVALID_STATE),
         }

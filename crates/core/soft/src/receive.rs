@@ -58,6 +58,10 @@ impl ReceiveQueue {
         Some(id)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
     pub fn clear(&mut self) {
         self.waiting.clear();
         self.segments.clear();
@@ -101,14 +105,14 @@ impl Source {
 }
 
 impl Qp {
-    /// Frees the places of receives that have ended.
-    pub(crate) fn release_receives(&mut self, srqs: &mut Table<Srq>, count: u32) {
+    /// Frees the place of a receive that has ended.
+    pub(crate) fn release_receive(&mut self, srqs: &mut Table<Srq>) {
         let queue = match &mut self.receives {
             Source::Own(queue) => Ok(queue),
             Source::Shared(number) => srqs.get_mut(*number).map(|srq| &mut srq.queue),
         };
         if let Ok(queue) = queue {
-            queue.held = queue.held.saturating_sub(count);
+            queue.held = queue.held.saturating_sub(1);
         }
     }
 }
@@ -130,7 +134,6 @@ impl Srq {
 impl Card {
     pub fn add_srq(&mut self, srq: Srq) -> Result<SrqInfo> {
         self.regions.domains.get(srq.queue.pd)?;
-        self.make_room()?;
         let capacity = srq.queue.capacity;
         Ok(SrqInfo { number: self.srqs.insert(srq)?, capacity })
     }

@@ -1,7 +1,5 @@
 //! Protection domains, regions and their keys.
 
-use alloc::vec::Vec;
-
 use ibbus::{
     Status,
     verbs::{Access, Keys, REGION_PAGE_SIZE, RegionInfo, Segment},
@@ -12,6 +10,8 @@ use crate::{
     ATTRIBUTES, Card, Result,
     memory::{Data, Extent, Memory},
     require,
+    runs::Runs,
+    send::total,
     table::Table,
 };
 
@@ -25,9 +25,8 @@ pub struct Region {
     access: Access,
     /// What requests call its first byte.
     address: u64,
-    length: u64,
     /// Empty while an FMR has no live key.
-    extents: Vec<Extent>,
+    extents: Runs<u64>,
     /// Zero unless it is an FMR.
     max_pages: u32,
 }
@@ -38,8 +37,8 @@ impl Region {
         let length = u64::from(extent.length);
         require(length != 0 && address.checked_add(length).is_some())?;
         let mut region = Self::with_room(pd, access, 1)?;
-        region.extents.push(extent);
-        Ok(Self { address, length, ..region })
+        region.extents.push(extent.address, extent.length)?;
+        Ok(Self { address, ..region })
     }
 
     pub fn fmr(pd: u32, access: Access, max_pages: u32) -> Result<Self> {
@@ -49,40 +48,31 @@ impl Region {
 
     fn with_room(pd: u32, access: Access, count: u32) -> Result<Self> {
         require(access.is_valid())?;
-        let mut extents = Vec::new();
-        extents.try_reserve_exact(count as usize)?;
-        Ok(Self { pd, access, address: 0, length: 0, extents, max_pages: 0 })
+        Ok(Self { pd, access, address: 0, extents: Runs::new(count as usize)?, max_pages: 0 })
     }
 
     fn info(&self, key: u32) -> RegionInfo {
         let keys = Keys { local: key, remote: key };
-        RegionInfo { address: self.address, length: self.length, keys }
+        RegionInfo { address: self.address, length: self.extents.length().into(), keys }
     }
 
     /// Takes only what a card's page list could hold, though anything would work here.
-    fn append(&mut self, segment: &Segment) -> Result {
-        let Segment { address, length, .. } = *segment;
-        require(length != 0 && address.checked_add(length.into()).is_some())?;
-        let end = self.extents.last().map(|last| last.address + u64::from(last.length));
-        require(end.is_none_or(|end| end == address || (end | address) % PAGE_SIZE == 0))?;
-        if end.is_none() {
-            self.address = address % PAGE_SIZE;
-        }
-        self.length += u64::from(length);
-        if (self.address + self.length).div_ceil(PAGE_SIZE) > self.max_pages.into() {
-            return Err(Status::LIMIT_REACHED);
-        }
-        match self.extents.last_mut().filter(|_| end == Some(address)) {
-            Some(last) => last.length += length,
-            // It starts another page, so there is room.
-            None => self.extents.push(Extent { address, length }),
+    fn fill(&mut self, segments: &[Segment]) -> Result {
+        let end = |segment: &Segment| segment.address.checked_add(segment.length.into());
+        let mut previous = None;
+        self.address = segments.first().map_or(0, |first| first.address % PAGE_SIZE);
+        for run in segments.chunk_by(|one, next| end(one) == Some(next.address)) {
+            require(run.iter().all(|segment| segment.length != 0 && end(segment).is_some()))?;
+            let (start, length) = (run.first().map_or(0, |first| first.address), total(run));
+            require(previous.is_none_or(|end: u64| (end | start) % PAGE_SIZE == 0))?;
+            let whole = self.address + u64::from(self.extents.length()) + u64::from(length);
+            if whole.div_ceil(PAGE_SIZE) > self.max_pages.into() {
+                return Err(Status::LIMIT_REACHED);
+            }
+            self.extents.push(start, length)?;
+            previous = run.last().and_then(end);
         }
         Ok(())
-    }
-
-    fn clear(&mut self) {
-        self.extents.clear();
-        self.length = 0;
     }
 }
 
@@ -125,13 +115,13 @@ impl Card {
         }
         require(!segments.is_empty())?;
         let fmr = self.regions.regions.renumber(key)?;
-        segments.iter().try_for_each(|segment| fmr.append(segment)).inspect_err(|_| fmr.clear())?;
+        fmr.fill(segments).inspect_err(|_| fmr.extents.clear())?;
         Ok(fmr.info(*key))
     }
 
     /// Takes effect at once, as nothing caches a translation.
     pub fn revoke_fmr(&mut self, key: u32) -> Result {
-        self.regions.regions.get_mut(key).map(Region::clear)
+        self.regions.regions.get_mut(key).map(|fmr| fmr.extents.clear())
     }
 }
 
@@ -151,7 +141,7 @@ impl Keyed<'_> {
     /// Copies to or from the start of `place`, which is checked as a whole.
     pub fn copy(self, pd: u32, place: Segment, access: Access, data: Data) -> Result<(), Error> {
         let (region, offset) = self.locate(pd, place, access).ok_or(Error::LocalProtection)?;
-        let extents = region.extents.iter().map(|extent| (extent.address, extent.length));
+        let (extents, offset) = region.extents.onward(offset);
         data.spread(extents, offset, |start, at, data| self.memory.copy(start + at, data))
     }
 
@@ -177,7 +167,7 @@ impl Keyed<'_> {
     fn locate(&self, pd: u32, place: Segment, access: Access) -> Option<(&Region, u64)> {
         let region = self.regions.regions.get(place.key).ok()?;
         let offset = place.address.checked_sub(region.address)?;
-        let fits = offset.checked_add(place.length.into())? <= region.length;
+        let fits = offset.checked_add(place.length.into())? <= region.extents.length().into();
         (fits && region.pd == pd && region.access.contains(access)).then_some((region, offset))
     }
 }

@@ -44,6 +44,8 @@ pub struct SendQueue {
     /// How many have been given to the transport.
     started: u64,
     completed: u64,
+    /// Those before this position are flushed, unless they have completed.
+    condemned: u64,
     /// How many no longer hold their place.
     released: u64,
 }
@@ -60,13 +62,15 @@ impl SendQueue {
             posted: 0,
             started: 0,
             completed: 0,
+            condemned: 0,
             released: 0,
         })
     }
 
     /// The next request that the transport has not had, and its position.
     pub fn start(&mut self) -> Option<(u64, Send)> {
-        let position = Some(self.started).filter(|&next| next < self.posted)?;
+        let position =
+            Some(self.started).filter(|&next| next < self.posted && !self.is_flushing())?;
         self.started += 1;
         Some((position, self.get(position)?))
     }
@@ -80,7 +84,16 @@ impl SendQueue {
     }
 
     pub fn release(&mut self, count: u64) {
-        self.released = count;
+        self.released = self.released.max(count);
+    }
+
+    /// Has all that is outstanding flushed.
+    pub fn condemn(&mut self) {
+        self.condemned = self.posted;
+    }
+
+    pub fn is_flushing(&self) -> bool {
+        self.completed < self.condemned
     }
 
     pub fn clear(&mut self) {
@@ -185,7 +198,8 @@ impl SendQueue {
     }
 }
 
-fn total(segments: &[Segment]) -> u32 {
+/// It stops at the largest value.
+pub fn total(segments: &[Segment]) -> u32 {
     segments.iter().fold(0, |sum, segment| segment.length.saturating_add(sum))
 }
 
@@ -209,10 +223,11 @@ impl Card {
             return Err(Status::INVALID_STATE);
         }
         let posted = post_each(batch, |request| post(&mut qp.sends, qp.kind, request));
-        match qp.state {
-            QpState::READY_TO_SEND => self.schedule.add(qp),
-            _ => qp.flush_sends(&mut self.completions),
+        if qp.state != QpState::READY_TO_SEND {
+            qp.sends.condemn();
+            qp.flush(&mut self.completions);
         }
+        self.schedule.add(qp);
         Ok(posted)
     }
 }

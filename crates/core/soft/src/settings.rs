@@ -1,10 +1,9 @@
-//! What a software HCA is told in place of a card's flash and a subnet manager's configuration.
+//! What a software HCA is told in place of a card's flash.
 
-use alloc::vec::Vec;
 use core::{fmt, str::FromStr};
 
 use ibbus::Status;
-use ribs_wire::{Guid, pkey};
+use ribs_wire::Guid;
 
 use crate::Result;
 
@@ -42,30 +41,14 @@ impl FromStr for NodeGuid {
     type Err = Status;
 
     fn from_str(text: &str) -> Result<Self, Status> {
-        let digits = without_radix(text.trim()).chars().filter(|digit| !matches!(digit, ':' | '-'));
+        let text = text.trim();
+        let text = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
+        let digits = text.chars().filter(|digit| !matches!(digit, ':' | '-'));
         let append = |value: u64, digit: char| Some(value << 4 | u64::from(digit.to_digit(16)?));
         let value = digits.clone().try_fold(0, append).filter(|_| digits.count() == 16);
         let has_room_for_ports = |value: &u64| (1..u64::MAX - 2).contains(value);
         value.filter(has_room_for_ports).map(Self).ok_or(Status::INVALID_PARAMETER)
     }
-}
-
-/// The partitions, other than the default one, that ibbus's setting `Partitions` names. ibbus reports
-/// the entries that are not valid.
-pub fn parse_partitions(text: &str) -> Result<Vec<u16>> {
-    let mut keys = Vec::new();
-    for word in text.split(|c: char| c.is_whitespace() || c.is_control() || ",;\"".contains(c)) {
-        let key = u16::from_str_radix(without_radix(word), 16).unwrap_or(0) | pkey::FULL_MEMBER;
-        if ![pkey::FULL_MEMBER, pkey::DEFAULT].contains(&key) && !keys.contains(&key) {
-            keys.try_reserve(1)?;
-            keys.push(key);
-        }
-    }
-    Ok(keys)
-}
-
-fn without_radix(text: &str) -> &str {
-    text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text)
 }
 
 #[cfg(test)]
@@ -79,12 +62,6 @@ mod tests {
         let guids = (0..128).map(|bit| NodeGuid::from_seed(1 << bit).0);
         assert!(guids.clone().all(|guid| guid >> 56 == 2 && guid % 4 == 0));
         assert_eq!(guids.map(|guid| guid & 0xff_ffff).collect::<BTreeSet<_>>().len(), 128);
-    }
-
-    #[test]
-    fn each_partition_is_named_once() {
-        let keys = parse_partitions("8001, 0x2;1\nffff 8000 oops 12345 7fff\u{1a}3");
-        assert_eq!(keys, Ok(vec![0x8001, 0x8002, 0x8003]));
     }
 
     #[test]

@@ -180,11 +180,49 @@ fn bytes(size: &str, unit: u64) -> Result<u64> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+
     use super::*;
 
     fn check(device: Device, line: &str) -> Result<Option<u64>, String> {
         let arguments: Vec<_> = line.split(' ').map(OsString::from).collect();
         Options::parse(&arguments).check(device).map_err(|error| format!("{error:#}"))
+    }
+
+    const PARTS: &[&str] = &[
+        " -m ",
+        " -M ",
+        " --smp ",
+        " -object ",
+        " -accel ",
+        " ",
+        "-",
+        ",",
+        "=",
+        "{",
+        "\"",
+        ":",
+        "size",
+        "q35",
+        "memory-backend",
+        "9",
+        "0",
+        ".",
+        "G",
+        "E",
+        "é",
+    ];
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_line_is_refused_or_gets_whole_granules(parts in vec(select(PARTS), 0..12)) {
+            for device in [Device::Proxy, Device::VfioUser] {
+                let size = check(device, &parts.concat()).ok().flatten();
+                prop_assert!(size.is_none_or(|size| size != 0 && size % MEMORY_GRANULE == 0));
+            }
+        }
     }
 
     #[test]

@@ -17,6 +17,7 @@ pub mod layout;
 mod link;
 pub mod mad;
 pub mod packet;
+pub mod partitions;
 pub mod perf;
 pub mod rmpp;
 pub mod sa;

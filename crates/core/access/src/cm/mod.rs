@@ -88,7 +88,7 @@ impl Cm {
 
     fn add(&mut self, connection: Connection) -> Result<(&mut Connection, &mut Outbox)> {
         self.connections.try_reserve(1)?;
-        let connection = trybox::or_drop(connection).map_err(|_| Status::NO_MEMORY)?;
+        let connection = ibbus::boxed(connection)?;
         if self.connections.len() >= MAX_CONNECTIONS {
             let spent = self.connections.iter().position(|other| other.is_spent());
             self.connections.remove(spent.ok_or(Status::LIMIT_REACHED)?);

@@ -2,5 +2,6 @@
 
 mod administration;
 mod impairments;
+mod properties;
 mod rig;
 mod sweeps;

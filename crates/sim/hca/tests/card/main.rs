@@ -3,6 +3,7 @@
 mod control;
 mod faults;
 mod immediate;
+mod properties;
 mod queues;
 mod rig;
 

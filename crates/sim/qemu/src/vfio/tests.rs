@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 use ribs_sim_base::{Clock, Trace};
 use ribs_sim_fabric::{Fabric, Topology};
 use ribs_sim_hca::{Config, Hca, Model};
@@ -191,4 +192,38 @@ fn a_bad_request_is_refused_and_a_violation_ends_the_run() {
     client.write(CONFIG, 0x04, 6);
     let error = client.send(9, 0, &[0, 0, 0, 4], &[]).unwrap_err();
     assert!(error.to_string().contains("no register can be read"));
+}
+
+/// Mostly the sizes, flags, indices and offsets that mean something.
+fn word() -> impl Strategy<Value = u32> {
+    let notable = select(&[0x11, 0x21, 0x24, 0x84, 4095, 4096, MSI_X_TABLE, 1 << 31, !0][..]);
+    prop_oneof![3 => Just(0), 4 => 0..9u32, 3 => notable, 1 => any::<u32>()]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    })]
+
+    #[test]
+    fn any_message_gets_one_whole_reply_or_ends_the_run(
+        messages in vec((0..15u32, vec(word(), 8), 0..16usize, 0..3usize), 1..24),
+    ) {
+        let mut client = Client::new();
+        client.enable_msi_x();
+        let eventfd = File::from(rustix::event::eventfd(0, EventfdFlags::NONBLOCK).unwrap());
+        for (command, mut body, words, files) in messages {
+            body.truncate(words);
+            let served = client.send(command, 0, &body, &vec![&eventfd; files]);
+            let mut reply = [0u32; 2048];
+            let length = client.socket.read(reply.as_mut_bytes()).ok();
+            prop_assert_eq!(length.is_some(), served.is_ok());
+            if let Some(length) = length {
+                prop_assert_eq!(&reply[..2], [command << 16 | 0x1234, length as u32]);
+                prop_assert!(matches!((reply[2], reply[3], length), (1, 0, _) | (0x21, 1.., 16)));
+            }
+        }
+    }
 }

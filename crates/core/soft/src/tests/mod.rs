@@ -1,5 +1,8 @@
 //! What only a software HCA has to get right. The conformance suite has the verbs' contract.
 
+mod limits;
+mod properties;
+
 use std::time::Duration;
 
 use ibbus::{
@@ -47,7 +50,13 @@ impl Rig {
 
     /// A QP in Init.
     fn create(&mut self, kind: QpKind, port: u16) -> u32 {
-        let capacity = QpCapacity { sends: 4, send_segments: 1, ..QpCapacity::default() };
+        self.create_with(kind, port, 4)
+    }
+
+    fn create_with(&mut self, kind: QpKind, port: u16, depth: u32) -> u32 {
+        let (sends, receives, send_segments, receive_segments) = (depth, depth, 1, 1);
+        let capacity =
+            QpCapacity { sends, receives, send_segments, receive_segments, ..Default::default() };
         let qp = Qp::new(self.pd, [self.cq; 2], None, &QpRequest { kind, port, capacity }).unwrap();
         let (qp, _) = self.card.add_qp(qp).unwrap();
         self.enter(qp, QpState::INIT);
@@ -61,6 +70,11 @@ impl Rig {
     /// RC QPs on ports 1 and 2, which wait 67 ms for an answer and never try again.
     fn connect(&mut self) -> [u32; 2] {
         let qps = [1, 2].map(|port| self.create(QpKind::RC, port));
+        self.connect_pair(qps);
+        qps
+    }
+
+    fn connect_pair(&mut self, qps: [u32; 2]) {
         for (port, qp, remote_qpn) in [(1, qps[0], qps[1]), (2, qps[1], qps[0])] {
             let connection = QpConnection {
                 path: AddressVector { port, dlid: 3 - port, ..AddressVector::default() },
@@ -76,7 +90,6 @@ impl Rig {
                 self.card.connect_qp(qp, state, &connection).unwrap();
             }
         }
-        qps
     }
 
     fn register(&mut self) -> Segment {
