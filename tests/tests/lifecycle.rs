@@ -1,4 +1,4 @@
-//! The shipped drivers through every PnP transition. Each test ends by unloading them, which fails
+//! The shipped drivers as Plug and Play loads, starts and unloads them. Each test ends by unloading them, which fails
 //! if anything has leaked.
 
 use std::time::Duration;
@@ -11,7 +11,6 @@ use ribs_sim_kernel::{DeviceError, DeviceState, Machine, Problem, Task};
 use ribs_tests::{ADDRESSES, Pair, packages, traced, world};
 
 const CHILD: &str = r"RIBS\IPoIB";
-const SEEDS: std::ops::Range<u64> = 0..3;
 
 type Action = fn(&Machine, &str) -> Task<Result<(), DeviceError>>;
 
@@ -40,11 +39,6 @@ impl Bench {
         self.pair.devices[0].clone()
     }
 
-    /// The child for port 1.
-    fn child(&self) -> String {
-        self.alpha().devices().with_id(CHILD).next().unwrap().instance_path.clone()
-    }
-
     fn states(&self) -> Vec<DeviceState> {
         self.alpha().devices().0.into_iter().map(|device| device.state).collect()
     }
@@ -52,29 +46,6 @@ impl Bench {
     fn act(&mut self, action: Action, device: &str) -> Result<()> {
         let task = action(self.alpha(), device);
         Ok(self.pair.world.finish(&task)??)
-    }
-
-    /// Acts while both machines are sending frames to each other.
-    fn act_under_load(&mut self, action: Action, device: &str) -> Result<()> {
-        let adapters =
-            self.pair.machines.map(|machine| self.pair.world[machine].adapter("ib0").unwrap());
-        let mut sent = Vec::new();
-        for (from, to) in [(0, 1), (1, 0)] {
-            let ip = [
-                [0x45, 0, 0, 20],
-                [0; 4],
-                [1, 253, 0, 0],
-                ADDRESSES[from].octets(),
-                ADDRESSES[to].octets(),
-            ];
-            let frame =
-                [&adapters[to].mac()[..], &adapters[from].mac(), &[8, 0], ip.as_flattened()]
-                    .concat();
-            sent.extend(adapters[from].send(vec![frame; 200]));
-        }
-        self.act(action, device)?;
-        let are_back = |_: &mut _| sent.iter().all(|send| send.status().is_some());
-        self.pair.world.wait_for("every send to complete", Duration::from_secs(30), are_back)
     }
 
     #[track_caller]
@@ -133,76 +104,6 @@ fn drivers_load_bottom_up_and_unload_top_down() -> Result<()> {
         "unloaded RibsBus",
         "unloaded RibsMthca",
     ]);
-    Ok(())
-}
-
-#[test]
-fn a_disabled_card_unloads_its_drivers_and_comes_back() -> Result<()> {
-    for seed in SEEDS {
-        let mut bench = Bench::new(seed, |_| ())?;
-        let (card, child) = (bench.card(), bench.child());
-        bench.act_under_load(Machine::disable, &card)?;
-        assert_eq!(bench.states(), [DeviceState::Problem(Problem::Disabled)]);
-        bench.act(Machine::enable, &card)?;
-        bench.assert_traced(&["unloaded RibsMthca", "DriverEntry of RibsMthca"]);
-        assert_eq!(bench.child(), child);
-        bench.assert_carries_traffic()?;
-        bench.unload()?;
-    }
-    Ok(())
-}
-
-#[test]
-fn a_child_leaves_and_returns_without_disturbing_the_card() -> Result<()> {
-    for (seed, leave) in
-        [Machine::disable as Action, Machine::surprise_remove].into_iter().enumerate()
-    {
-        let mut bench = Bench::new(seed as u64, |_| ())?;
-        let (child, resets) = (bench.child(), bench.pair.cards[0].probe.counters().resets);
-        bench.act_under_load(leave, &child)?;
-        assert!(matches!(
-            bench.states()[..],
-            [DeviceState::Started, DeviceState::Problem(_), DeviceState::Started]
-        ));
-        bench.act(Machine::enable, &child)?;
-        bench.assert_carries_traffic()?;
-        assert_eq!(bench.pair.cards[0].probe.counters().resets, resets);
-        bench.unload()?;
-    }
-    Ok(())
-}
-
-#[test]
-fn a_stopped_card_restarts_with_other_interrupts() -> Result<()> {
-    for seed in SEEDS {
-        let mut bench = Bench::new(seed, |_| ())?;
-        bench.alpha().limit_messages(seed as u16);
-        bench.act_under_load(Machine::restart, &bench.card())?;
-        bench.assert_traced(&[
-            "STOP sent to RIBS",
-            "STOP sent to PCI",
-            "START completed by PCI",
-            "START completed by RIBS",
-        ]);
-        bench.assert_carries_traffic()?;
-        bench.unload()?;
-    }
-    Ok(())
-}
-
-#[test]
-fn a_card_can_be_pulled_out_under_load() -> Result<()> {
-    for seed in SEEDS {
-        let mut bench = Bench::new(seed, |machine| machine.limit_messages(seed as u16))?;
-        bench.act_under_load(Machine::surprise_remove, &bench.card())?;
-        assert_eq!(bench.states(), []);
-        bench.assert_traced(&[
-            "SURPRISE_REMOVAL sent to RIBS",
-            "SURPRISE_REMOVAL sent to PCI",
-            "unloaded RibsMthca",
-        ]);
-        bench.unload()?;
-    }
     Ok(())
 }
 

@@ -76,10 +76,10 @@ impl Driver for Bus {
         service.stop(passive, why);
     }
 
-    /// The HCA driver has reported the HCA's loss and return by now. Catching up here, before the
-    /// children get their power back, keeps that news from reaching clients that open afterwards.
+    /// The children get their power back after this. So their drivers find an HCA that works, and
+    /// clients that open then hear nothing of its loss.
     fn power_up(&self, passive: &Passive, _: &Stack, service: &mut Service) -> Result {
-        service.catch_up(passive);
+        service.await_hca(passive);
         Ok(())
     }
 }

@@ -20,6 +20,9 @@ const COMPUTER_NAME: &str =
 
 /// How long an orderly stop waits for the last sends to leave the HCA.
 const LINGER: Duration = Duration::from_millis(100);
+/// How long an HCA that has its power back may take to be restored, and how often that is looked for.
+const REVIVAL: Duration = Duration::from_secs(15);
+const POLL: Duration = Duration::from_millis(50);
 
 pub struct Service {
     shared: Arc<Shared>,
@@ -63,10 +66,14 @@ impl Service {
         self.shared.adapter.access(|access| access.port_count())
     }
 
-    /// Acts now on what the HCA driver has reported.
-    pub fn catch_up(&self, passive: &Passive) {
+    /// Acts now on what the HCA driver has reported, and waits a while for a lost HCA to be restored.
+    pub fn await_hca(&self, passive: &Passive) {
+        let (adapter, limit) = (&self.shared.adapter, time::now().saturating_add(REVIVAL));
         self.shared.run(passive);
-        self.shared.adapter.work.set();
+        adapter.work.set();
+        while adapter.access(|access| access.is_lost()) && time::now() < limit {
+            time::sleep(passive, POLL);
+        }
     }
 
     /// Afterwards nothing uses the HCA.

@@ -6,7 +6,7 @@ mod wdk_tools;
 
 use std::{fs, path::Path, process::Command};
 
-use ribs_package::{CERTIFICATE_FILE, Certificate, Package, Signer, rules};
+use ribs_package::{CERTIFICATE_FILE, Certificate, Package, Signer, inf::Inf, rules};
 use ribs_sim::Options;
 use ribs_tests::{ADDRESSES, Pair, debug_packages, packages, release};
 use tempfile::TempDir;
@@ -167,14 +167,37 @@ fn each_rule_catches_its_breach() {
 }
 
 #[test]
-fn debug_and_release_packages_work_together() -> anyhow::Result<()> {
-    let (debug, release) = (debug_packages(), packages());
-    for mix in [[&debug[0], &debug[1]], [&debug[0], &release[1]], [&release[0], &debug[1]]] {
-        let mut pair = Pair::started(Options::default(), &mix.map(Clone::clone), |_, _| ())?;
-        pair.wait_for_links()?;
-        let [stack, _] = pair.bind();
-        assert!(pair.world.ping(stack, ADDRESSES[1], 8000)?.is_some());
-        pair.world.unload()?;
+fn r3_each_package_is_self_contained_and_installs_without_a_reboot() -> anyhow::Result<()> {
+    const DEMAND_START: u32 = 3;
+    for package in packages() {
+        let (name, files) = (Path::new(&package.inf_name), package.inf.files());
+        let text = String::from_utf8(package.file(&package.inf_name).unwrap().into())?;
+        let parse = |text: &str| Inf::parse_strictly(name, text.as_bytes());
+        for model in parse(&text)?.models {
+            for service in &model.install.services {
+                assert_eq!(service.start_type, DEMAND_START, "{}", service.name);
+                assert!(model.install.files.contains(&service.binary), "{}", service.name);
+            }
+        }
+        assert!(
+            files.iter().all(|file| file.ends_with(".sys") && package.folder.join(file).is_file())
+        );
+
+        let services = text.lines().find(|line| line.trim_end().ends_with(".Services]")).unwrap();
+        let with_installer = format!("{text}\n{}\n", services.replace("Services", "CoInstallers"));
+        let refusal = parse(&with_installer).unwrap_err().to_string();
+        assert!(refusal.to_lowercase().replace('-', "").contains("coinstaller"), "{refusal}");
     }
-    Ok(())
+
+    // The devices are there first, as when a user adds the drivers to a running machine.
+    let mut pair = Pair::started(Options::default(), &[], |_, _| ())?;
+    for machine in pair.machines {
+        for package in packages() {
+            pair.world.finish(&pair.world[machine].install(package.clone()))??;
+        }
+    }
+    pair.wait_for_links()?;
+    let [stack, _] = pair.bind();
+    assert!(pair.world.ping(stack, ADDRESSES[1], 8000)?.is_some());
+    pair.world.unload()
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use ribs_sim_kernel::DeviceState;
 use ribs_tests::{packages, traced};
 
 use super::*;
@@ -34,41 +33,6 @@ fn one_install_gives_two_adapters_that_reach_each_other() -> Result<()> {
         bench.act(Machine::remove_device, &device)?;
         assert_eq!(bench.vm().devices().0, []);
         assert_eq!(bench.lines(0, "with nothing leaked").len(), 3);
-    }
-    Ok(())
-}
-
-#[test]
-fn traffic_resumes_between_the_same_addresses_after_each_interruption() -> Result<()> {
-    let interruptions: [&[Action]; 3] = [
-        &[Machine::disable, Machine::enable],
-        &[Machine::restart],
-        &[Machine::surprise_remove, Machine::enable],
-    ];
-    for seed in 0..2 {
-        let (mut bench, device, link) = running(Options { seed, ..Options::default() })?;
-        let macs = bench.macs(&link);
-        for actions in interruptions {
-            let frame = [&macs[1][..], &macs[0], &[8, 0, 0x45, 0, 0, 20], &[0; 16]].concat();
-            let sent = bench.vm().adapter("ib0").unwrap().send(vec![frame; 200]);
-            actions.iter().try_for_each(|&action| bench.act(action, &device))?;
-            bench.ping(&link)?;
-            assert!(sent.iter().all(|send| send.status().is_some()));
-            assert_eq!(bench.macs(&link), macs);
-        }
-
-        let (start, asleep) = (bench.mark(), bench.vm().sleep());
-        bench.world.finish(&asleep)??;
-        bench.world.run_for(PATIENCE)?;
-        assert_eq!(
-            bench.lines(start, "ibbus: the HCA was reset, powered down or removed").len(),
-            1
-        );
-        assert_eq!(bench.lines(start, "is Active"), [""; 0]);
-        let awake = bench.vm().wake();
-        bench.world.finish(&awake)?;
-        bench.ping(&link)?;
-        bench.world.unload()?;
     }
     Ok(())
 }
@@ -130,33 +94,5 @@ fn the_node_guid_can_be_chosen_and_a_bad_one_is_reported() -> Result<()> {
         bench.await_link(&link)?;
         assert_ne!(bench.lines(start, "NodeGuid is ignored"), [""; 0]);
     }
-    bench.world.unload()
-}
-
-#[test]
-fn any_one_allocation_may_fail() -> Result<()> {
-    let mut bench = Bench::new(Options::default(), &packages()[..1]);
-    // Once the ports are no longer even delayed, the sweep is past the last allocation.
-    let (mut refusals, mut prompt_in_a_row) = (0, 0);
-    for successes in 0.. {
-        let start = bench.mark();
-        let is_active = |bench: &Bench| bench.lines(start, "is Active").len() >= 2;
-        bench.vm().fail_allocation(successes);
-        let device = bench.add()?;
-        bench.world.run_for(Duration::from_millis(50))?;
-        bench.vm().fail_allocation(u64::MAX);
-        prompt_in_a_row = if is_active(&bench) { prompt_in_a_row + 1 } else { 0 };
-        if bench.vm().devices().0[0].state != DeviceState::Started {
-            refusals += 1;
-            bench.act(Machine::enable, &device)?;
-        }
-        bench.world.run_for(Duration::from_secs(5))?;
-        assert!(is_active(&bench), "{successes}: {:#?}", bench.lines(start, ""));
-        bench.act(Machine::remove_device, &device)?;
-        if prompt_in_a_row == 40 {
-            break;
-        }
-    }
-    assert!(refusals > 20, "{refusals}");
     bench.world.unload()
 }

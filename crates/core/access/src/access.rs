@@ -337,6 +337,11 @@ impl<H: Callee> Access<H> {
         self.ports.len() as u16
     }
 
+    /// Whether requests are refused because the HCA is lost.
+    pub fn is_lost(&self) -> bool {
+        self.lost
+    }
+
     /// Ends every request, refuses new ones, and shows every port as down.
     pub(crate) fn lose(&mut self) {
         self.lost = true;

@@ -2,7 +2,6 @@
 
 use std::{
     cell::{Cell, OnceCell, RefCell},
-    collections::{BTreeMap, BTreeSet},
     fmt,
     rc::Rc,
 };
@@ -27,88 +26,30 @@ impl fmt::Display for CallSite {
     }
 }
 
-/// Remembers where a fault has struck, over many runs of a scenario and on any machines. Once a run
-/// passes without a strike, every site has been tried. Clones share their memory.
-#[derive(Clone)]
-pub struct Sweep {
-    repeats: u64,
-    tried: Rc<RefCell<BTreeSet<(CallSite, u64)>>>,
-}
-
-impl Sweep {
-    /// Strikes each site on its first pass, its second, and so on up to `repeats`.
-    pub fn new(repeats: u64) -> Self {
-        Self { repeats, tried: Rc::default() }
-    }
-}
-
-/// When a fault strikes.
-#[derive(Clone)]
-pub enum Moment {
-    /// After this many chances have passed.
-    After(u64),
-    /// At the first chance that the sweep has not tried.
-    Untried(Sweep),
-}
-
-impl From<u64> for Moment {
-    fn from(chances: u64) -> Self {
-        Self::After(chances)
-    }
-}
-
-impl From<&Sweep> for Moment {
-    fn from(sweep: &Sweep) -> Self {
-        Self::Untried(sweep.clone())
-    }
-}
-
 /// A fault that strikes once. It stays armed until then, unless another of its kind replaces it.
 #[derive(Clone)]
 pub struct Trigger(Rc<Armed>);
 
+type Filter = Box<dyn FnMut(&CallSite) -> bool>;
+
+#[derive(Default)]
 struct Armed {
-    moment: RefCell<Option<Moment>>,
-    chances: Cell<u64>,
-    passes: RefCell<BTreeMap<CallSite, u64>>,
+    /// How many more chances it lets pass.
+    left: Cell<u64>,
+    filter: RefCell<Option<Filter>>,
     site: OnceCell<CallSite>,
 }
 
 impl Trigger {
+    /// Once its count has run out, has it wait for a site that `filter` accepts.
+    pub fn only_where(self, filter: impl FnMut(&CallSite) -> bool + 'static) -> Self {
+        self.0.filter.replace(Some(Box::new(filter)));
+        self
+    }
+
     /// Where it has struck, if it has.
     pub fn site(&self) -> Option<&CallSite> {
         self.0.site.get()
-    }
-
-    /// How many chances it has let pass. One that is armed for `u64::MAX` only counts.
-    pub fn chances(&self) -> u64 {
-        self.0.chances.get()
-    }
-
-    pub fn disarm(&self) {
-        self.0.moment.take();
-    }
-
-    /// Offers it a chance, and tells whether it strikes.
-    fn strikes(&self, k: &Kernel, what: &str) -> bool {
-        let Armed { moment, chances, passes, site } = &*self.0;
-        let is_due = match &*moment.borrow() {
-            None => return false,
-            Some(Moment::After(count)) => chances.get() == *count,
-            Some(Moment::Untried(Sweep { repeats, tried })) => {
-                let (here, mut passes) = (k.call_site(), passes.borrow_mut());
-                let pass = *passes.entry(here.clone()).and_modify(|pass| *pass += 1).or_default();
-                pass < *repeats && tried.borrow_mut().insert((here, pass))
-            }
-        };
-        if is_due {
-            self.disarm();
-            let site = site.get_or_init(|| k.call_site());
-            k.log(Topic::Pnp, format_args!("{what} at {site}"));
-        } else {
-            chances.update(|count| count + 1);
-        }
-        is_due
     }
 }
 
@@ -116,13 +57,30 @@ impl Trigger {
 struct Switch(RefCell<Option<Trigger>>);
 
 impl Switch {
-    fn arm(&self, moment: Moment) -> Trigger {
-        let (chances, passes, site) = Default::default();
-        let moment = RefCell::new(Some(moment));
-        self.0
-            .borrow_mut()
-            .insert(Trigger(Rc::new(Armed { moment, chances, passes, site })))
-            .clone()
+    fn arm(&self, chances: u64) -> Trigger {
+        let trigger = Trigger(Rc::new(Armed { left: Cell::new(chances), ..Armed::default() }));
+        self.0.borrow_mut().insert(trigger).clone()
+    }
+
+    fn is_armed(&self) -> bool {
+        self.0.borrow().is_some()
+    }
+
+    /// Offers the fault a chance, and tells whether it strikes.
+    fn strikes(&self, k: &Kernel, what: &str) -> bool {
+        let Some(Trigger(armed)) = self.0.borrow().clone() else { return false };
+        if let Some(left) = armed.left.get().checked_sub(1) {
+            armed.left.set(left);
+            return false;
+        }
+        let site = k.call_site();
+        if armed.filter.borrow_mut().as_mut().is_some_and(|accepts| !accepts(&site)) {
+            return false;
+        }
+        self.0.take();
+        let site = armed.site.get_or_init(|| site);
+        k.log(Topic::Pnp, format_args!("{what} at {site}"));
+        true
     }
 }
 
@@ -133,33 +91,31 @@ pub(crate) struct State {
 }
 
 impl Machine {
-    /// Makes one routine that allocates or maps for a driver report a lack of resources. Each call
-    /// of any such routine is a chance.
-    pub fn fail_allocation(&self, moment: impl Into<Moment>) -> Trigger {
-        self.kernel.fault.allocation.arm(moment.into())
+    /// Makes one routine that allocates or maps for a driver report a lack of resources, after
+    /// `successes` more calls of such routines.
+    pub fn fail_allocation(&self, successes: u64) -> Trigger {
+        self.kernel.fault.allocation.arm(successes)
     }
 
-    /// Pulls out the newest card or root-enumerated device, even in the middle of its START. Each
-    /// kernel call and register access of a driver is a chance. The bus notices the loss after a
+    /// Pulls out the newest card or root-enumerated device, even in the middle of its START, after
+    /// drivers have made `steps` more kernel calls and register accesses. The bus notices after a
     /// time that the seed decides, until which [`Self::is_pnp_idle`] is false.
-    pub fn pull_card(&self, moment: impl Into<Moment>) -> Trigger {
-        self.kernel.fault.pull.arm(moment.into())
+    pub fn pull_card(&self, steps: u64) -> Trigger {
+        self.kernel.fault.pull.arm(steps)
     }
 }
 
 impl Kernel {
     /// Whether the routine that is about to allocate for a driver should report a lack of memory.
     pub(crate) fn allocation_fails(&self) -> bool {
-        let trigger = self.fault.allocation.0.borrow();
-        trigger.as_ref().is_some_and(|trigger| trigger.strikes(self, "an allocation fails"))
+        self.fault.allocation.strikes(self, "an allocation fails")
     }
 
     /// Comes before each kernel call and register access takes effect.
     pub(crate) fn step(&self) {
-        let is_due = self.fault.pull.0.borrow().as_ref().is_some_and(|trigger| {
-            self.caller() != ImageId::HOST && trigger.strikes(self, "the card is pulled out")
-        });
-        if is_due {
+        let pull = &self.fault.pull;
+        if pull.is_armed() && self.caller() != ImageId::HOST && pull.strikes(self, "the card goes")
+        {
             pnp::pull_newest(self);
         }
     }

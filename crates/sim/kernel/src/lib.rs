@@ -44,13 +44,13 @@ mod trap;
 
 pub use diagnostics::{DumpBlock, EventLogEntry, TraceEvent};
 use export::Export;
-pub use fault::{CallSite, Moment, Sweep, Trigger};
+pub use fault::{CallSite, Trigger};
 pub use hal::DmaMode;
 use hal::{Bar, Slot, Vector};
 pub use loader::{Image, ImageId, LoadError};
 pub use machine::{Config, Kernel, Machine, Statistics};
 pub use ndis::{Adapter, Link, OidError, Packet, Sent};
-pub use pnp::{DeviceError, DeviceInfo, DeviceState, DeviceTree, Problem};
+pub use pnp::{DeviceChange, DeviceError, DeviceInfo, DeviceState, DeviceTree, Problem};
 pub use registry::Value as RegistryValue;
 pub use sched::Task;
 use sched::TimerId;

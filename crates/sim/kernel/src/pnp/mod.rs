@@ -11,6 +11,7 @@ mod control;
 mod drivers;
 mod enumerate;
 mod node;
+mod observer;
 mod pci;
 mod remove;
 mod root;
@@ -33,6 +34,7 @@ use ribs_sim_base::Topic;
 pub use self::{
     control::DeviceError,
     node::{DeviceInfo, DeviceState, DeviceTree, Problem},
+    observer::DeviceChange,
 };
 pub(crate) use self::{
     node::{Identity, Node},
@@ -56,6 +58,7 @@ pub(crate) struct State {
     nodes: RefCell<Vec<Rc<Node>>>,
     actions: Turns,
     interface_names: RefCell<Vec<(GUID, String)>>,
+    observers: RefCell<Vec<observer::Observer>>,
     resting: sleep::Resting,
     /// Whether a bus driver is to fail the next START.
     fails_start: Cell<bool>,

@@ -4,7 +4,7 @@ use std::{cell::RefCell, fmt, iter::successors, rc::Rc};
 
 use ribs_sim_base::Topic;
 
-use super::fatal;
+use super::{fatal, observer};
 use crate::{
     Kernel,
     abi::NTSTATUS,
@@ -139,7 +139,8 @@ impl Node {
 
     /// Sends a PnP request that has no result but its status.
     pub(super) fn tell(&self, k: &Kernel, minor: u8, parameters: impl Parameters) -> NTSTATUS {
-        Request::pnp(minor, parameters).send(k, self.pdo).Status
+        let request = Request::pnp(minor, parameters);
+        observer::around(k, self, minor, || request.send(k, self.pdo).Status)
     }
 
     /// The INF's name for the device, or else the bus's.

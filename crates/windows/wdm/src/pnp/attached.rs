@@ -161,7 +161,8 @@ impl<D: Driver> Attached<D> {
             // SAFETY: the request carries such a list, and is ours.
             let edited = unsafe { self.edit_requirements(passive, list) };
             let result = edited.map(|list| irp.io_status().Information = list.as_ptr() as usize);
-            return irp.complete(result);
+            let failed = |status: &_| log::error!("cannot change the device's resources: {status}");
+            return irp.complete(result.inspect_err(failed));
         }
         irp.complete_unchanged()
     }
@@ -200,7 +201,8 @@ impl<D: Driver> Attached<D> {
                 log::warn!("cannot bring the child devices up to date: {status}");
             }
         }
-        (!children.is_empty()).then(|| children.report(passive, irp))
+        let failed = |status: &_| log::error!("cannot report the child devices: {status}");
+        (!children.is_empty()).then(|| children.report(passive, irp).inspect_err(failed))
     }
 
     /// Adds to a query on its way down; `None` if there is nothing to add.

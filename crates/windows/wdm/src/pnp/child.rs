@@ -235,7 +235,14 @@ impl Pdo {
 impl Handler for Pdo {
     fn pnp(&self, passive: &Passive, mut irp: Irp) -> Handled {
         match self.answer(passive, &mut irp) {
-            Some(result) => irp.complete(result),
+            Some(result) => {
+                // Whoever asks for an interface says what became of that.
+                if result == Err(nt::NO_MEMORY) && irp.minor() != nt::IRP_MN_QUERY_INTERFACE {
+                    let (id, instance) = (self.hardware_id.as_str(), self.instance_id.as_str());
+                    log::error!("cannot describe {id} {instance} to Windows: {}", nt::NO_MEMORY);
+                }
+                irp.complete(result)
+            }
             None => irp.complete_unchanged(),
         }
     }

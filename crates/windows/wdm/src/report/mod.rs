@@ -16,7 +16,7 @@ use tracelogging::Provider;
 use wdk_sys::ntddk::{DbgPrintEx, KeGetCurrentIrql};
 
 use self::{event_log::EventLog, line::Line};
-use crate::{Passive, time};
+use crate::{NtStatus, Passive, time};
 
 ribs_wdk_abi::constants! {
     u32: DPFLTR_IHVDRIVER_ID, DPFLTR_ERROR_LEVEL, DPFLTR_TRACE_LEVEL, DPFLTR_INFO_LEVEL;
@@ -43,14 +43,18 @@ impl Logger {
     /// Call it once, with the `DRIVER_OBJECT`, and call [`Self::close`] before the image goes.
     pub(crate) unsafe fn open(&'static self, _: &Passive, driver: *mut c_void) {
         // SAFETY: `close` undoes each of them.
-        unsafe {
-            self.provider.register();
+        let tracing = unsafe {
+            let tracing = self.provider.register();
             self.event_log.open(driver);
             dump::register(self.provider);
-        }
+            NtStatus(tracing.cast_signed()).ok()
+        };
         if log::set_logger(self).is_ok() {
             let debug = cfg!(debug_assertions);
             log::set_max_level(if debug { LevelFilter::Debug } else { LevelFilter::Info });
+        }
+        if let Err(status) = tracing {
+            log::warn!("there will be no ETW trace: {status}");
         }
     }
 
