@@ -8,9 +8,9 @@ mod platform;
 use core::{ffi::c_void, ptr::NonNull};
 
 use ibbus::Status;
-use ribs_mthca::{Device, Running};
+use ribs_mthca::{Device, Error, Keeper};
 use ribs_wdm::{
-    Passive, Result, SpinLock, error, hardware, info,
+    Passive, Result, SpinLock, error, hardware,
     pnp::{self, Resources, Role, Stack, Stop},
     shared, warn,
 };
@@ -28,28 +28,33 @@ struct Mthca {
 struct Started {
     platform: Arc<Windows>,
     device: Arc<Device<Windows>>,
-    /// `None` while the card has no power.
-    running: Option<Running<Windows>>,
+    keeper: Keeper<Windows>,
+}
+
+/// Out of line, so that its copies of the platform are not on the stack while the card starts.
+#[inline(never)]
+fn open(
+    passive: &Passive,
+    stack: &Stack,
+    resources: &Resources,
+) -> Result<(Arc<Windows>, Arc<Device<Windows>>)> {
+    let platform = shared(Windows::new(passive, stack.pdo(), resources)?)?;
+    Ok((platform.clone(), shared(Device::new(platform))?))
 }
 
 impl Started {
-    fn start_card(&mut self, passive: &Passive) -> Result {
-        let running = self.device.start(passive).map_err(|cause| {
-            error!("cannot start the card: {cause}");
-            if let ribs_mthca::Error::Status(status) = cause {
-                status
-            } else {
-                Status::DEVICE_ERROR
+    #[inline(never)]
+    fn register(self, passive: &Passive, stack: &Stack) -> Result<Self> {
+        match stack.pdo().register_hca(passive, self.device.clone()) {
+            Ok(registration) => {
+                self.platform.set_registration(Some(registration));
+                Ok(self)
             }
-        })?;
-        self.running = Some(running);
-        Ok(())
-    }
-
-    fn stop_card(&mut self, passive: &Passive) {
-        if let Some(running) = self.running.take() {
-            running.stop(passive);
-            info!("the card is stopped");
+            Err(status) => {
+                error!("cannot register with ibbus, which must be the upper filter: {status}");
+                self.keeper.stop(passive);
+                Err(status)
+            }
         }
     }
 }
@@ -74,35 +79,30 @@ impl pnp::Driver for Mthca {
     }
 
     fn start(&self, passive: &Passive, stack: &Stack, resources: &Resources) -> Result<Started> {
-        let platform = Windows::new(passive, stack.pdo(), resources).inspect_err(|status| {
-            error!("cannot get the bus interface or a DMA adapter: {status}")
+        let (platform, device) = open(passive, stack, resources).inspect_err(|status| {
+            error!("cannot get the bus interface, a DMA adapter or memory: {status}")
         })?;
-        let platform = shared(platform)?;
-        let device = shared(Device::new(platform.clone()))?;
-        let mut started = Started { platform, device, running: None };
-        started.start_card(passive)?;
-        match stack.pdo().register_hca(passive, started.device.clone()) {
-            Ok(registration) => {
-                started.platform.set_registration(Some(registration));
-                Ok(started)
+        let keeper = Keeper::start(device.clone(), passive).map_err(|cause| {
+            error!("cannot start the card: {cause}");
+            match cause {
+                Error::Status(status) | Error::Unmapped(_, status) | Error::Unconnected(status) => {
+                    status
+                }
+                _ => Status::DEVICE_ERROR,
             }
-            Err(status) => {
-                error!("cannot register with ibbus, which must be the upper filter: {status}");
-                started.stop_card(passive);
-                Err(status)
-            }
-        }
+        })?;
+        Started { platform, device, keeper }.register(passive, stack)
     }
 
-    fn stop(&self, passive: &Passive, mut started: Started, why: Stop) {
+    fn stop(&self, passive: &Passive, started: Started, why: Stop) {
         if why == Stop::Surprise {
             // While still registered, so that clients hear of the loss once DMA has stopped.
-            started.stop_card(passive);
+            started.keeper.suspend(passive);
             let device = started.device.clone();
             self.removed.with(|removed| *removed = Some(device));
         }
         started.platform.set_registration(None);
-        started.stop_card(passive);
+        started.keeper.stop(passive);
     }
 
     fn remove(&self, _: &Passive) {
@@ -110,10 +110,11 @@ impl pnp::Driver for Mthca {
     }
 
     fn power_down(&self, passive: &Passive, _: &Stack, started: &mut Started) {
-        started.stop_card(passive);
+        started.keeper.suspend(passive);
     }
 
     fn power_up(&self, passive: &Passive, _: &Stack, started: &mut Started) -> Result {
-        started.start_card(passive)
+        started.keeper.resume(passive);
+        Ok(())
     }
 }

@@ -14,10 +14,11 @@ use ribs_mthca::{
     platform::{Dma, Pci, Threads},
 };
 use ribs_wdm::{
-    DeviceObject, Dispatch, Dpc, Event, Mutex, Next, NtStatus, Passive, SpinLock, Thread, error,
+    DeviceObject, Dispatch, Dpc, Event, Mutex, Next, NtStatus, Passive, SpinLock, Thread,
     hardware::{
         Assigned, CommonBuffer, ConfigSpace, DmaAdapter, Interrupt, Mapping, Pinned, Registers,
     },
+    info,
     pnp::Resources,
     time,
 };
@@ -60,6 +61,12 @@ fn no_memory(_: NtStatus) -> Status {
     Status::NO_MEMORY
 }
 
+/// The caller logs the failure, and the trace keeps Windows' own word for it.
+fn refusal(status: NtStatus) -> Status {
+    info!("Windows refuses a resource: {status}");
+    if status == Status::NO_MEMORY.into() { Status::NO_MEMORY } else { Status::INVALID_PARAMETER }
+}
+
 impl Platform for Windows {
     type Connection = Interrupt;
 
@@ -78,10 +85,7 @@ impl Platform for Windows {
             interrupts.service(message, |queue| dpcs.get(queue).into_iter().for_each(Dpc::queue))
         };
         // SAFETY: the service routine only writes a register, reads memory and queues DPCs.
-        unsafe { Interrupt::connect(passive, self.pdo, service) }.map_err(|status| {
-            error!("cannot connect the card's interrupt: {status}");
-            Status::DEVICE_ERROR
-        })
+        unsafe { Interrupt::connect(passive, self.pdo, service) }.map_err(refusal)
     }
 
     fn report(&self, event: ibbus::Event) {
@@ -104,10 +108,7 @@ impl Pci for Windows {
         // The card's BARs are 64 bits wide, and so take two numbers each.
         let memory = self.assigned.memory.get(usize::from(bar / 2)).copied().flatten();
         let memory = memory.ok_or(Status::INVALID_PARAMETER.into());
-        memory.and_then(|memory| Registers::map(passive, memory, range)).map_err(|status| {
-            error!("cannot map BAR {bar}: {status}");
-            Status::DEVICE_ERROR
-        })
+        memory.and_then(|memory| Registers::map(passive, memory, range)).map_err(refusal)
     }
 
     fn read32(registers: &Registers, offset: u64) -> u32 {

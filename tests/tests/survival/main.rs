@@ -2,6 +2,7 @@
 //! attached. Each test ends with the drivers unloaded, which fails if anything has leaked.
 
 mod builds;
+mod card;
 mod client;
 mod power;
 mod rig;

@@ -10,13 +10,10 @@ use ibbus::{
         QpRequest, QpState, SrqCapacity, Work,
     },
 };
-use ribs_infinihost::{
-    cmd::Opcode,
-    query::{self, FirmwareVersion},
-};
+use ribs_infinihost::{cmd::Opcode, query};
 use ribs_sim::Options;
 use ribs_sim_fabric::Verdict;
-use ribs_sim_hca::{Config, Faults, Model};
+use ribs_sim_hca::{Config, Model};
 use ribs_sim_kernel::Machine;
 use ribs_tests::{
     client::{Endpoint, Lab, Peer, Port, SLOT, completions, passive, settle},
@@ -98,52 +95,6 @@ fn limits_are_the_firmwares() -> Result<()> {
         }
         Ok(())
     })
-}
-
-/// Both cards fail to start, each for its reason, and nothing is leaked.
-fn assert_refused(mut lab: Lab, reasons: [&str; 2]) -> Result<()> {
-    assert!(traced(&lab.world, "lab", &reasons), "{:#?}", lab.world.trace.since(0));
-    assert_eq!(lab.world[lab.machine].devices().with_id(r"RIBS\IPoIB").count(), 0);
-    lab.world.unload()
-}
-
-#[test]
-fn old_firmware_is_refused_with_both_versions() -> Result<()> {
-    let age = |config: &mut Config| {
-        let ex = config.model == Model::Ex;
-        config.firmware = if ex { FirmwareVersion(5, 0, 1) } else { FirmwareVersion(1, 0, 700) };
-    };
-    let reasons = [
-        "firmware 5.0.1 is too old: this card needs 5.1.0 or later",
-        "firmware 1.0.700 is too old: this card needs 1.0.800 or later",
-    ];
-    assert_refused(Lab::new(Options::default(), age, |_, _| {})?, reasons)
-}
-
-#[test]
-fn the_test_that_failed_is_named() -> Result<()> {
-    type Inject = fn(&mut Faults);
-    let cases: [(u16, Inject, &str); 3] = [
-        (2, |faults| faults.discard_doorbells = true, "the doorbell test failed"),
-        (
-            2,
-            |faults| faults.suppress_interrupts = true,
-            "event, but MSI-X message 0 did not arrive",
-        ),
-        (0, |faults| faults.suppress_interrupts = true, "event, but INTx did not arrive"),
-    ];
-    for (messages, fault, reason) in cases {
-        let lab = Lab::new(
-            Options::default(),
-            |_| {},
-            |machine, card| {
-                machine.limit_messages(messages);
-                card.probe.inject(fault);
-            },
-        )?;
-        assert_refused(lab, [reason; 2])?;
-    }
-    Ok(())
 }
 
 #[test]
@@ -337,7 +288,7 @@ fn a_revocation_that_the_firmware_never_finishes_ends_with_the_card() -> Result<
         fast.map(k, &[piece(&peer, 0, 8)])?;
         probe.inject(|faults| faults.stalled_command = Some(Opcode::SYNC_TPT));
         assert!(fast.fmr.revoke().is_pending());
-        k.sleep(Duration::from_secs(62));
+        k.sleep(Duration::from_secs(7));
         assert_eq!(fast.revoked.load(Ordering::Relaxed), 1);
         assert_eq!(fast.map(k, &[piece(&peer, 0, 8)]), Err(Status::LOST));
         Ok(())

@@ -7,20 +7,20 @@ use core::{
 };
 
 use ibbus::{Passive, Status};
-use ribs_infinihost::{cmd::Opcode, query::QueryFw};
+use ribs_infinihost::cmd::Opcode;
 use triomphe::Arc;
 
 use crate::{
     Platform, Result,
     chip::Chip,
     cmd::{Command, Commands},
-    eq::Events,
+    eq::Eq,
     pci::Model,
     profile::{Limits, MAX_PORTS, Pool},
+    registers::Registers,
     revocation::Revocations,
     shared,
     transaction::{Claims, Resources, Transaction},
-    uar::Doorbells,
 };
 
 pub struct Card<P: Platform> {
@@ -28,8 +28,7 @@ pub struct Card<P: Platform> {
     pub limits: Limits,
     /// The domain of EQ and CQ rings.
     pub pd: u32,
-    pub events: Arc<Events<P>>,
-    pub doorbells: Doorbells<P>,
+    pub completion_eq: Arc<Eq<P>>,
     pub revocations: Revocations<P>,
     /// In Mb/s, as each port's agent last reported it; zero before that.
     rates: [AtomicU32; MAX_PORTS],
@@ -45,17 +44,25 @@ pub struct Held<P: Platform, T> {
 }
 
 impl<P: Platform> Card<P> {
-    /// Brings the card up as far as it goes without interrupts.
+    /// Resets the card, which a boot ROM or an earlier driver may have left running, and brings it
+    /// up as far as it goes without interrupts.
     ///
     /// The steps are kept out of line, or one frame would hold all their large values at once.
     #[inline(never)]
-    pub fn start(platform: Arc<P>, passive: &Passive, model: &Model) -> Result<Arc<Self>> {
-        let mut resources = Self::reset(platform, passive)?;
+    pub fn start(chip: Arc<Chip<P>>, passive: &Passive, model: &Model) -> Result<Arc<Self>> {
+        let registers = Registers::map(&*chip.platform, passive)?;
+        registers.reset(&chip.platform, passive)?;
+        let mut resources = Resources::new(Commands::new(chip, registers, passive)?)?;
         resources.commands.chip.allow_dma();
         let started = resources.transact(passive, |transaction| {
             transaction.for_card(|card| {
-                let firmware = card.start_firmware(model)?;
-                Self::assemble(card, firmware)
+                let registers = card.start_firmware(model)?;
+                card.resources.limits.attributes.node_guid = card.node_guid()?;
+                card.configure_special_qps()?;
+                card.map_doorbells()?;
+                let pd = card.create_pd()?.number;
+                let completion_eq = card.create_events(pd, registers)?;
+                Self::assemble(card.resources, pd, completion_eq)
             })
         });
         match started {
@@ -71,26 +78,13 @@ impl<P: Platform> Card<P> {
     }
 
     #[inline(never)]
-    fn reset(platform: Arc<P>, passive: &Passive) -> Result<Box<Resources<P>>> {
-        let chip = shared(Chip::start(platform, passive)?)?;
-        let resources = Resources::new(Commands::new(chip, passive)?);
-        trybox::or_drop(resources).map_err(|_| Status::NO_MEMORY.into())
-    }
-
-    #[inline(never)]
-    fn assemble(transaction: &mut Transaction<'_, P>, firmware: QueryFw) -> Result<Arc<Self>> {
-        transaction.resources.limits.attributes.node_guid = transaction.node_guid()?;
-        transaction.configure_special_qps()?;
-        let pd = transaction.create_pd()?.number;
-        let chip = transaction.resources.commands.chip.clone();
-        let limits = transaction.resources.limits;
+    fn assemble(resources: &Resources<P>, pd: u32, completion_eq: Arc<Eq<P>>) -> Result<Arc<Self>> {
         shared(Self {
-            events: transaction.create_events(pd, firmware)?,
-            doorbells: Doorbells::map(chip.clone(), transaction.passive, limits.uar)?,
-            revocations: Revocations::new()?,
-            chip,
-            limits,
+            chip: resources.commands.chip.clone(),
+            limits: resources.limits,
             pd,
+            completion_eq,
+            revocations: Revocations::new()?,
             rates: Default::default(),
             resources: P::mutex(None)?,
         })
@@ -117,7 +111,10 @@ impl<P: Platform> Card<P> {
     ) -> Result<(T, Claims<P>)> {
         P::with_mutex(passive, &self.resources, |resources| match resources {
             Some(resources) if self.chip.is_alive() => resources.transact(passive, steps),
-            _ => Err(Status::LOST.into()),
+            _ => {
+                resources.iter_mut().for_each(|resources| resources.reset_if_halted(passive));
+                Err(Status::LOST.into())
+            }
         })
     }
 
@@ -138,6 +135,27 @@ impl<P: Platform> Card<P> {
     ) -> Result<(Held<P, T>, U)> {
         let ((object, extra), claims) = card.transact(passive, steps)?;
         Ok((Held { card: card.clone(), object, claims }, extra))
+    }
+
+    /// Looks for what no interrupt tells of. If this fails, the card is halted.
+    pub fn inspect(&self, passive: &Passive) -> Result {
+        self.control(passive, |transaction| {
+            let commands = &transaction.resources.commands;
+            let checked = match &commands.events {
+                // A card that has sent events is working, and is spared the register reads.
+                Some(events) if events.have_moved() => events.chase(passive),
+                _ => commands.check(passive),
+            };
+            let inspected = checked.and_then(|()| transaction.flush_late_receives());
+            inspected.map_err(|cause| transaction.resources.commands.fail(cause))
+        })
+    }
+
+    /// Returns once memory that the card was given before a loss may be freed.
+    pub fn await_reset(&self, passive: &Passive) {
+        if !self.chip.is_alive() {
+            _ = self.control(passive, |_| Ok(()));
+        }
     }
 
     /// Makes the card forget the translations that it has cached. If it will not, it is halted.
@@ -164,6 +182,10 @@ impl<P: Platform> Card<P> {
 }
 
 impl<P: Platform, T> Held<P, T> {
+    pub fn with<U>(self, object: U) -> Held<P, U> {
+        Held { card: self.card, object, claims: self.claims }
+    }
+
     /// Releases the object. `forget` runs after the card has, and before its number is used again.
     pub fn destroy(self, passive: &Passive, forget: impl FnOnce(&Card<P>, &T)) {
         let Self { card, object, claims } = self;
@@ -184,15 +206,9 @@ fn shut_down<P: Platform>(
 ) {
     resources.commands.chip.allow_intx(false);
     drop(connection);
-    resources.commands.by_event = false;
+    (resources.commands.events, resources.commands.by_event) = (None, false);
     let own = mem::take(&mut resources.own);
     resources.release(passive, own);
-    let chip = &resources.commands.chip;
-    let wound_down = chip.is_alive();
-    chip.halt();
-    // Firmware that was cut off still has the addresses of freed memory, and the system may allow
-    // DMA again before the next start.
-    if !wound_down && let Err(cause) = chip.reset(passive) {
-        log::info!("not resetting the card: {cause}");
-    }
+    resources.reset_if_halted(passive);
+    resources.commands.chip.halt();
 }

@@ -1,121 +1,200 @@
-//! The card's registers, and whether it may still be used.
+//! Whether the card may still be used, and what it may speak of.
 
 use core::{
+    mem,
     sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
 
-use ibbus::{Event, EventKind, Passive};
-use ribs_infinihost::{eq::Eqe, regs};
+use hashbrown::HashTable;
+use ibbus::{Event, EventKind, Passive, Status};
+use ribs_infinihost::eq::Eqe;
 use triomphe::Arc;
 
-use crate::{Error, Platform, Result, pci, platform::Threads};
+use crate::{Error, Platform, Result, hash, pci, platform::Threads, profile::Pool};
+
+/// What passes between a [`crate::Keeper`] and each life of its card.
+pub struct Alarm<P: Platform> {
+    /// Wakes the keeper's thread.
+    pub wake: P::Signal,
+    /// Set while the device is being stopped, which a start-up must not hold up.
+    pub give_way: AtomicBool,
+}
 
 /// The card from one reset until it is halted.
 pub struct Chip<P: Platform> {
     pub platform: Arc<P>,
-    registers: P::Registers,
-    /// Held while the PCI command register changes.
-    command: P::SpinLock<()>,
+    alarm: Arc<Alarm<P>>,
+    /// Why the card was halted, if it failed. The two flags and the PCI command register change
+    /// under this lock.
+    cause: P::SpinLock<Option<Error>>,
     alive: AtomicBool,
     in_service: AtomicBool,
-    /// The event of the last command that completed.
-    reply: P::SpinLock<Option<Eqe>>,
+    reply: P::SpinLock<Reply>,
     replied: P::Signal,
+    /// The QPs, CQs and SRQs that events may be about.
+    subjects: P::SpinLock<HashTable<(Pool, u32)>>,
+}
+
+enum Reply {
+    None,
+    /// With this token.
+    Awaited(u16),
+    Arrived(Eqe),
 }
 
 impl<P: Platform> Chip<P> {
-    /// Resets the card, which a boot ROM or an earlier driver may have left running.
-    pub fn start(platform: Arc<P>, passive: &Passive) -> Result<Self> {
-        let bar = 0..regs::REGISTER_BAR_SIZE;
-        let chip = Self {
-            registers: platform.map_registers(passive, regs::REGISTER_BAR, bar)?,
+    pub fn new(platform: Arc<P>, alarm: Arc<Alarm<P>>) -> Result<Self> {
+        Ok(Self {
             platform,
-            command: P::spin_lock(()),
+            alarm,
+            cause: P::spin_lock(None),
             alive: AtomicBool::new(true),
             in_service: AtomicBool::new(false),
-            reply: P::spin_lock(None),
+            reply: P::spin_lock(Reply::None),
             replied: P::signal()?,
-        };
-        chip.reset(passive)?;
-        Ok(chip)
-    }
-
-    pub fn reset(&self, passive: &Passive) -> Result {
-        pci::reset(&*self.platform, passive, &self.registers)
+            subjects: P::spin_lock(HashTable::new()),
+        })
     }
 
     pub fn allow_dma(&self) {
-        self.set_command(pci::BUS_MASTER, true);
+        self.while_alive(|_| pci::set_command(&*self.platform, pci::BUS_MASTER, true));
     }
 
     /// Allow it only while a service routine is there to deassert the line.
     pub fn allow_intx(&self, allowed: bool) {
+        self.while_alive(|_| self.set_intx(allowed));
+    }
+
+    fn set_intx(&self, allowed: bool) {
         if self.platform.messages() == 0 {
-            self.set_command(pci::INTX_DISABLE, !allowed);
+            pci::set_command(&*self.platform, pci::INTX_DISABLE, !allowed);
         }
     }
 
-    fn set_command(&self, bits: u16, set: bool) {
-        P::with_spin_lock(&self.command, |()| pci::set_command(&*self.platform, bits, set));
+    /// Returns whether `body` has run.
+    fn while_alive(&self, body: impl FnOnce(&mut Option<Error>) + Send) -> bool {
+        P::with_spin_lock(&self.cause, |cause| self.is_alive().then(|| body(cause)).is_some())
     }
 
-    /// Firmware gives register addresses as the card sees them, so only the low bits count.
-    pub fn read(&self, address: u64) -> u32 {
-        u32::from_be(P::read32(&self.registers, address % regs::REGISTER_BAR_SIZE))
-    }
-
-    pub fn write(&self, address: u64, value: u32) {
-        P::write32(&self.registers, address % regs::REGISTER_BAR_SIZE, value.to_be());
-    }
-
-    /// Once this is false, the card does no DMA and all its memory may be freed.
+    /// Once this is false, the card is no bus master.
     #[inline]
     pub fn is_alive(&self) -> bool {
         self.alive.load(Ordering::Acquire)
     }
 
-    /// From now on the bus driver hears of events.
-    pub fn enter_service(&self) {
-        self.in_service.store(true, Ordering::SeqCst);
+    /// Fails if there is no point in waiting for the card.
+    pub fn is_wanted(&self) -> Result {
+        if !self.is_alive() {
+            Err(Status::LOST.into())
+        } else if !self.is_in_service() && self.alarm.give_way.load(Ordering::Acquire) {
+            Err(Status::CANCELLED.into())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn is_in_service(&self) -> bool {
+        self.in_service.load(Ordering::Acquire)
+    }
+
+    /// From now on the bus driver hears of events, and first of all that the card is `restored`.
+    pub fn enter_service(&self, restored: bool) -> Result {
+        let entered = self.while_alive(|_| {
+            self.in_service.store(true, Ordering::Release);
+            if restored {
+                self.report(EventKind::RESTORED, 0);
+            }
+        });
+        if entered { Ok(()) } else { Err(Status::LOST.into()) }
     }
 
     pub fn report(&self, kind: EventKind, subject: u32) {
-        if self.in_service.load(Ordering::SeqCst) {
+        if self.is_in_service() {
             self.platform.report(Event { kind, subject });
         }
     }
 
     /// Cuts the card off from memory, for good. It needs no help from the firmware.
     pub fn halt(&self) {
-        if self.is_alive() {
-            self.set_command(pci::BUS_MASTER, false);
-            self.allow_intx(false);
-            if self.alive.swap(false, Ordering::SeqCst) {
-                P::raise(&self.replied);
-                self.report(EventKind::LOST, 0);
+        self.halt_for(None);
+    }
+
+    /// Halts a card that can no longer be trusted. Only the first cause is kept and logged.
+    #[cold]
+    pub fn fail(&self, cause: Error) {
+        self.halt_for(Some(cause));
+    }
+
+    pub fn cause(&self) -> Option<Error> {
+        P::with_spin_lock(&self.cause, |cause| *cause)
+    }
+
+    fn halt_for(&self, failure: Option<Error>) {
+        self.while_alive(|cause| {
+            pci::set_command(&*self.platform, pci::BUS_MASTER, false);
+            self.set_intx(false);
+            self.alive.store(false, Ordering::SeqCst);
+            *cause = failure;
+            // A failed start is logged by whoever asked for it.
+            if let Some(failure) = failure.filter(|_| self.is_in_service()) {
+                log::error!("resetting the card: {failure}");
             }
-        }
+            self.report(EventKind::LOST, 0);
+            P::raise(&self.replied);
+            P::raise(&self.alarm.wake);
+        });
     }
 
-    /// Halts a card that can no longer be trusted.
-    pub fn fail(&self, cause: Error) -> Error {
-        if self.is_alive() && self.in_service.load(Ordering::SeqCst) {
-            log::error!("stopping the card: {cause}");
-        }
-        self.halt();
-        cause
+    pub fn expect_reply(&self, token: u16) {
+        P::with_spin_lock(&self.reply, |reply| *reply = Reply::Awaited(token));
     }
 
-    pub fn deliver_reply(&self, event: Eqe) {
-        P::with_spin_lock(&self.reply, |reply| *reply = Some(event));
+    pub fn deliver_reply(&self, event: Eqe) -> Result {
+        P::with_spin_lock(&self.reply, |reply| match *reply {
+            Reply::Awaited(token) if token == event.token() => {
+                *reply = Reply::Arrived(event);
+                Ok(())
+            }
+            _ => Err(Error::Nonsense("the end of a command that was never given")),
+        })?;
         P::raise(&self.replied);
+        Ok(())
     }
 
     /// Waits up to `timeout` for a command's event. It may return early without one.
     pub fn await_reply(&self, passive: &Passive, timeout: Duration) -> Option<Eqe> {
         self.platform.wait(passive, &self.replied, timeout);
-        P::with_spin_lock(&self.reply, Option::take)
+        P::with_spin_lock(&self.reply, |reply| match mem::replace(reply, Reply::None) {
+            Reply::Arrived(event) => Some(event),
+            other => {
+                *reply = other;
+                None
+            }
+        })
+    }
+
+    pub fn add_subject(&self, subject: (Pool, u32)) -> Result {
+        let rehash = |(_, number): &(Pool, u32)| hash((*number).into());
+        P::with_spin_lock(&self.subjects, |subjects| {
+            subjects.try_reserve(1, rehash).map_err(|_| Status::NO_MEMORY)?;
+            subjects.insert_unique(rehash(&subject), subject, rehash);
+            Ok(())
+        })
+    }
+
+    pub fn remove_subject(&self, subject: (Pool, u32)) {
+        P::with_spin_lock(&self.subjects, |subjects| {
+            _ = subjects
+                .find_entry(hash(subject.1.into()), |it| *it == subject)
+                .map(|it| it.remove());
+        });
+    }
+
+    pub fn has_subject(&self, subject: (Pool, u32)) -> bool {
+        P::with_spin_lock(&self.subjects, |subjects| {
+            subjects.find(hash(subject.1.into()), |it| *it == subject).is_some()
+        })
     }
 }
 

@@ -17,9 +17,10 @@ use triomphe::Arc;
 use crate::{
     Platform, Result,
     card::{Card, Held},
+    chip::Chip,
     cmd::Command,
     hash,
-    memory::EntryRing,
+    memory::{DISOWNED, EntryRing},
     poll::Poller,
     profile::{Pool, Table},
     requests::{NO_QP, Requests},
@@ -60,7 +61,8 @@ impl Notifier {
 /// The work queues that complete to a CQ.
 pub struct Sources<P: Platform> {
     pub number: u32,
-    ring: EntryRing<P>,
+    pub ring: EntryRing<P>,
+    pub chip: Arc<Chip<P>>,
     queues: P::SpinLock<HashTable<(u32, Arc<Requests>)>>,
 }
 
@@ -124,7 +126,7 @@ impl<P: Platform> Sources<P> {
             if let (Some(srq), Some(entry)) = (&requests.srq, leftover()) {
                 srq.complete(entry.wqe_address());
             }
-            let disown = |word| (u32::from_be(word) & NO_QP == qpn).then_some(u32::MAX);
+            let disown = |word| (u32::from_be(word) & NO_QP == qpn).then_some(DISOWNED);
             let word = self.ring.slot(position).word::<0>();
             _ = word.fetch_update(Ordering::AcqRel, Ordering::Acquire, disown);
         });
@@ -144,37 +146,39 @@ pub fn create<P: Platform>(
     let entries = (depth + 1).next_power_of_two();
     let sequence = AtomicU32::new(Notifier::FIRST_SEQUENCE);
     let notifier = shared(Notifier { sequence, handler })?;
-    let (cq, poller) = Card::create(card, passive, |transaction| {
+    let nobody = Requests::closed()?;
+    let (cq, (records, doorbell)) = Card::create(card, passive, |transaction| {
         let number = transaction.numbers(Pool::Cq, 1)?;
         transaction.map_entries(Table::Cq, number..number + 1)?;
         let (ring, key) = transaction.create_entry_ring(card.pd, entries)?;
-        let [arm, set_ci] =
+        let records =
             transaction.create_records(number, [RecordType::CQ_ARM, RecordType::CQ_SET_CI])?;
+        let [arm, set_ci] = &records;
         let context = CqContext::ZERO
             .with_translated(true)
             .with_log_size(entries.trailing_zeros() as u8)
             .with_uar(card.limits.uar)
-            .with_completion_eqn(card.events.completions.number)
+            .with_completion_eqn(card.completion_eq.number)
             .with_pd(card.pd)
             .with_lkey(key)
             .with_cqn(number)
             .with_set_ci_record(set_ci.index)
             .with_arm_record(arm.index);
+        transaction.expect_events(Pool::Cq, number)?;
         transaction.send(Command::new(Opcode::SW2HW_CQ, number), &context.0)?;
         transaction.claim(Claim::Undo(Command::new(Opcode::HW2SW_CQ, number).with_output()))?;
 
-        let queues = P::spin_lock(HashTable::new());
-        let sources = shared(Sources { number, ring: ring.clone(), queues })?;
-        let doorbells = card.doorbells.clone();
-        let poller =
-            Poller::new(ring, [arm, set_ci], doorbells, sources.clone(), notifier.clone())?;
-        card.events.completions.add_cq(number, notifier)?;
-        Ok((sources, poller))
+        let (chip, queues) = (card.chip.clone(), P::spin_lock(HashTable::new()));
+        let sources = shared(Sources { number, ring, chip, queues })?;
+        let doorbell = transaction.create_doorbell()?;
+        card.completion_eq.add_cq(number, notifier.clone())?;
+        Ok((sources, (records, doorbell)))
     })?;
     let info = CqInfo { number: cq.object.number, depth: entries - 1 };
+    let poller = Poller::new(cq.object.clone(), records, doorbell, notifier, nobody);
     Ok((cq, poller, info))
 }
 
 pub fn destroy<P: Platform>(cq: Cq<P>, passive: &Passive) {
-    cq.destroy(passive, |card, sources| card.events.completions.remove_cq(sources.number));
+    cq.destroy(passive, |card, sources| card.completion_eq.remove_cq(sources.number));
 }

@@ -1,9 +1,9 @@
 //! The verbs, across all lives of the card.
 
-use core::{ffi::c_void, ops::Range};
+use core::{ffi::c_void, mem, ops::Range};
 
 use ibbus::{
-    EventKind, Gid, Mad, Passive, Result, Status,
+    Gid, Mad, Passive, Result, Status,
     verbs::{
         Access, AddressHandle, AddressVector, Arm, Callback, Completion, CqInfo, Datagram,
         Direction, DmaAddresses, HcaAttributes, Keys, NewCq, NewQp, NewSrq, Posted, Provider,
@@ -11,20 +11,16 @@ use ibbus::{
         SendRequest, SrqCapacity, SrqInfo,
     },
 };
-use ribs_infinihost::query::FirmwareVersion;
 use triomphe::Arc;
 
 use crate::{
-    EQ_COUNT, Interrupts, Platform, av,
+    Platform, av,
     card::{Card, Held},
     cq, fmr, mad,
     memory::Memory,
     mr::Pd,
-    pci,
     poll::Poller,
     qp,
-    revocation::Revocations,
-    self_test,
     sq::SendQueue,
     srq,
     wq::ReceiveQueue,
@@ -32,76 +28,36 @@ use crate::{
 
 /// An InfiniHost III, as the bus driver sees it.
 pub struct Device<P: Platform> {
-    platform: Arc<P>,
-    /// The current life, or the last.
-    card: P::SpinLock<Option<Arc<Card<P>>>>,
+    pub(crate) platform: Arc<P>,
+    current: P::SpinLock<Current<P>>,
 }
 
-/// A card that has been started. It does DMA until [`Self::stop`].
-#[must_use]
-pub struct Running<P: Platform> {
-    card: Arc<Card<P>>,
-    connection: Option<P::Connection>,
-    revoker: Option<P::Thread>,
-}
-
-impl<P: Platform> Running<P> {
-    /// Stops the card, whatever state it is in, and reports it lost unless it was already.
-    pub fn stop(self, passive: &Passive) {
-        self.card.stop(passive, self.connection);
-        self.card.revocations.close();
-        drop(self.revoker);
-    }
-
-    fn connect_and_test(&mut self, passive: &Passive) -> crate::Result {
-        let card = &self.card;
-        let interrupts = Interrupts(card.events.clone());
-        self.connection = Some(card.chip.platform.connect(passive, interrupts)?);
-        card.control(passive, |transaction| transaction.enable_events(&card.events))?;
-        self_test::interrupts(card, passive)?;
-        self_test::doorbells(card, passive)?;
-        let card = card.clone();
-        self.revoker = Some(P::spawn(passive, move |passive| Revocations::serve(&card, passive))?);
-        Ok(())
-    }
+struct Current<P: Platform> {
+    /// Until the life is stopped.
+    card: Option<Arc<Card<P>>>,
+    /// Of that life, or the last.
+    attributes: Option<HcaAttributes>,
 }
 
 impl<P: Platform> Device<P> {
+    /// It is lost until a [`crate::Keeper`] starts it.
     pub fn new(platform: Arc<P>) -> Self {
-        Self { platform, card: P::spin_lock(None) }
+        Self { platform, current: P::spin_lock(Current { card: None, attributes: None }) }
     }
 
-    /// Resets the card, brings it up and tests it. Any earlier life must have been stopped, and if
-    /// there was one, the card is reported restored.
-    pub fn start(&self, passive: &Passive) -> crate::Result<Running<P>> {
-        let model = pci::identify(&*self.platform)?;
-        let card = Card::start(self.platform.clone(), passive, &model)?;
-        let mut running = Running { card: card.clone(), connection: None, revoker: None };
-        if let Err(error) = running.connect_and_test(passive) {
-            running.stop(passive);
-            return Err(error);
-        }
-
-        let HcaAttributes { node_guid, firmware: [major, minor, subminor], ports, .. } =
-            card.limits.attributes;
-        let messages = self.platform.messages().min(EQ_COUNT as u32);
-        log::info!(
-            "{} {node_guid:#018x} is up: firmware {}, {ports} port{}, {}",
-            model.name,
-            FirmwareVersion(major, minor, subminor),
-            if ports == 1 { "" } else { "s" },
-            if messages == 0 { "INTx" } else { "MSI-X" },
-        );
-        let earlier = P::with_spin_lock(&self.card, |current| current.replace(card.clone()));
-        card.chip.enter_service();
-        if earlier.is_some() {
-            card.chip.report(EventKind::RESTORED, 0);
-        }
-        Ok(running)
+    /// Returns whether there has been a card before.
+    pub(crate) fn set_card(&self, mut card: Option<Arc<Card<P>>>) -> bool {
+        P::with_spin_lock(&self.current, |current| {
+            let earlier = current.attributes;
+            current.attributes = card.as_ref().map(|card| card.limits.attributes).or(earlier);
+            // The old one is dropped outside the lock.
+            mem::swap(&mut current.card, &mut card);
+            earlier.is_some()
+        })
     }
 
     fn card(&self) -> Result<Arc<Card<P>>> {
-        P::with_spin_lock(&self.card, |card| card.clone()).ok_or(Status::LOST)
+        P::with_spin_lock(&self.current, |current| current.card.clone()).ok_or(Status::LOST)
     }
 
     fn set_member(
@@ -131,8 +87,7 @@ impl<P: Platform> Provider for Device<P> {
     type Fmr = fmr::Fmr<P>;
 
     fn query_hca(&self) -> HcaAttributes {
-        P::with_spin_lock(&self.card, |card| card.as_ref().map(|card| card.limits.attributes))
-            .unwrap_or_default()
+        P::with_spin_lock(&self.current, |current| current.attributes).unwrap_or_default()
     }
 
     fn process_mad(
@@ -158,7 +113,9 @@ impl<P: Platform> Provider for Device<P> {
         Ok((memory, addresses))
     }
 
-    fn free_dma(&self, _: &Passive, _: Self::Dma) {}
+    fn free_dma(&self, passive: &Passive, _: Self::Dma) {
+        self.card().iter().for_each(|card| card.await_reset(passive));
+    }
 
     fn create_mapping(
         &self,
@@ -257,12 +214,11 @@ impl<P: Platform> Provider for Device<P> {
         srq: Option<&Self::Srq>,
         request: &QpRequest,
     ) -> Result<(NewQp<Self>, QpInfo)> {
-        let (qp, queues) = qp::create(passive, pd, [send_cq, receive_cq], srq, request)?;
-        Ok((NewQp { qp, sends: queues.sends, receives: queues.receives }, queues.info))
+        Ok(qp::create(passive, pd, [send_cq, receive_cq], srq, request)?)
     }
 
     fn destroy_qp(&self, passive: &Passive, qp: NewQp<Self>) {
-        qp::destroy(qp.qp, passive, qp.sends, qp.receives);
+        qp::destroy(qp, passive);
     }
 
     fn modify_qp(&self, passive: &Passive, qp: &Self::Qp, change: &QpChange) -> Result {

@@ -6,25 +6,27 @@
 use alloc::vec::Vec;
 use core::{
     fmt,
-    sync::atomic::{AtomicBool, AtomicU32, Ordering},
+    sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering},
+    time::Duration,
 };
 
-use ibbus::{EventKind, Status, verbs::Capabilities};
+use ibbus::{EventKind, Passive, Status, verbs::Capabilities};
 use ribs_infinihost::{
     cmd::{MapEqModifier, Opcode},
     eq::{EqContext, EqState, Eqe, EventType, INTERRUPT_MSI_X, PortChange},
     query::{QueryAdapter, QueryFw},
-    regs::{EQ_SET_CI_STRIDE, bit_of_wide_register},
+    regs::EQ_SET_CI_STRIDE,
 };
 use triomphe::Arc;
 
 use crate::{
     Error, Platform, Result,
-    chip::Chip,
+    chip::{Chip, wait_until},
     cmd::Command,
     cq::Notifier,
-    memory::EntryRing,
-    profile::Limits,
+    memory::{DISOWNED, EntryRing},
+    profile::{Limits, Pool},
+    registers::Registers,
     shared,
     transaction::{Claim, Transaction},
 };
@@ -36,6 +38,13 @@ pub const EQ_COUNT: usize = 2;
 const BUDGET: u32 = 64;
 /// Room for a command, the ports, and a burst of errors.
 const CONTROL_ENTRIES: u32 = 1024;
+
+/// How long an event may wait before its interrupt is taken for lost, and asked for again.
+const GRACE: Duration = Duration::from_millis(100);
+/// How often one event's interrupt is asked for again.
+const REMINDERS: u32 = 30;
+/// Lost interrupts are one failure until none has been lost for so many seconds.
+const QUIET_SECONDS: u64 = 60;
 
 /// What is sent to the control EQ.
 const CONTROL_EVENTS: [EventType; 9] = [
@@ -71,7 +80,7 @@ impl fmt::Display for Delivery {
 
 pub struct Eq<P: Platform> {
     pub number: u8,
-    pub delivery: Delivery,
+    delivery: Delivery,
     ring: EntryRing<P>,
     /// Changed under the lock; interrupt service reads it without.
     consumed: AtomicU32,
@@ -83,7 +92,7 @@ pub struct Eq<P: Platform> {
 }
 
 impl<P: Platform> Eq<P> {
-    pub fn has_events(&self) -> bool {
+    fn has_events(&self) -> bool {
         self.ring.slot(self.consumed.load(Ordering::Acquire)).entry().is_some()
     }
 
@@ -105,8 +114,11 @@ impl<P: Platform> Eq<P> {
             let first = self.consumed.load(Ordering::Relaxed);
             for slot in (0..self.ring.slots()).map(|n| self.ring.slot(first.wrapping_add(n))) {
                 match slot.entry().map(Eqe) {
-                    Some(event) if event.number() == number => {
-                        slot.word::<4>().store(u32::MAX, Ordering::Relaxed);
+                    Some(event)
+                        if event.event_type() == EventType::COMPLETION
+                            && event.number() == number =>
+                    {
+                        slot.word::<4>().store(DISOWNED, Ordering::Relaxed);
                     }
                     Some(_) => {}
                     None => break,
@@ -116,13 +128,36 @@ impl<P: Platform> Eq<P> {
     }
 }
 
+/// Where the firmware keeps the registers of EQs and interrupts.
+#[derive(Clone, Copy)]
+pub struct EventRegisters {
+    arm: u64,
+    set_ci: u64,
+    clear_interrupt: u64,
+}
+
+impl EventRegisters {
+    pub fn new(firmware: &QueryFw) -> Self {
+        Self {
+            arm: firmware.eq_arm(),
+            set_ci: firmware.eq_set_ci(),
+            clear_interrupt: firmware.clear_interrupt(),
+        }
+    }
+}
+
 pub struct Events<P: Platform> {
-    pub control: Eq<P>,
-    pub completions: Eq<P>,
+    control: Eq<P>,
+    completions: Arc<Eq<P>>,
     chip: Arc<Chip<P>>,
     limits: Limits,
-    firmware: QueryFw,
+    registers: Registers<P>,
+    addresses: EventRegisters,
     inta_pin: u8,
+    /// How many events had been consumed at the last [`Self::have_moved`].
+    seen: AtomicU32,
+    /// The second until which a lost interrupt is no news.
+    quiet_at: AtomicU64,
 }
 
 impl<P: Platform> Events<P> {
@@ -130,15 +165,43 @@ impl<P: Platform> Events<P> {
         [&self.control, &self.completions]
     }
 
-    fn write_bit(&self, register: u64, bit: u8) {
-        let (offset, mask) = bit_of_wide_register(bit);
-        self.chip.write(register.wrapping_add(offset), mask);
-    }
-
     /// Has the next event interrupt, or one that is already queued.
     fn arm(&self, eq: &Eq<P>) {
         eq.armed.store(true, Ordering::Release);
-        self.write_bit(self.firmware.eq_arm(), eq.number);
+        self.registers.write_bit(self.addresses.arm, eq.number);
+    }
+
+    /// Whether any event has been handled since the last call.
+    pub fn have_moved(&self) -> bool {
+        let [control, completions] = self.queues().map(|eq| eq.consumed.load(Ordering::Relaxed));
+        let consumed = control.wrapping_add(completions);
+        self.seen.swap(consumed, Ordering::Relaxed) != consumed
+    }
+
+    /// Returns once each queue's oldest event has been handled, or fails if it never interrupts.
+    pub fn chase(&self, passive: &Passive) -> Result {
+        let platform = &*self.chip.platform;
+        for eq in self.queues() {
+            let oldest = eq.consumed.load(Ordering::Acquire);
+            let handled = || !eq.has_events() || eq.consumed.load(Ordering::Acquire) != oldest;
+            let mut reminders = 0;
+            while !wait_until(platform, passive, GRACE, handled) {
+                self.chip.is_wanted()?;
+                self.registers.check()?;
+                if reminders == REMINDERS {
+                    return Err(Error::NoInterrupt(eq.delivery));
+                }
+                self.arm(eq);
+                reminders += 1;
+            }
+            if reminders > 0 {
+                let now = platform.now().as_secs();
+                if self.quiet_at.swap(now + QUIET_SECONDS, Ordering::Relaxed) <= now {
+                    log::warn!("an interrupt was lost, and asked for again: {}", eq.delivery);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Returns whether events may remain.
@@ -151,82 +214,92 @@ impl<P: Platform> Events<P> {
             eq.ring.slot(consumed).hand_back();
             (handled, consumed) = (handled + 1, consumed.wrapping_add(1));
             eq.consumed.store(consumed, Ordering::Release);
-            self.handle(Eqe(event), cqs);
+            if let Err(cause) = self.handle(Eqe(event), cqs) {
+                self.chip.fail(cause);
+                break;
+            }
         }
         if !self.chip.is_alive() {
             return false;
         }
         let offset = EQ_SET_CI_STRIDE * u64::from(eq.number);
-        self.chip.write(self.firmware.eq_set_ci().wrapping_add(offset), consumed);
+        self.registers.write(self.addresses.set_ci.wrapping_add(offset), consumed);
         if handled < BUDGET {
             self.arm(eq);
         }
         handled == BUDGET
     }
 
-    fn report_failed_qp(&self, kind: EventKind, number: u32, cause: &str) {
-        let qpn = self.limits.wire_qpn(number);
-        log::warn!("QP {qpn:#x} failed: {cause}");
-        self.chip.report(kind, qpn);
+    /// An event that makes no sense may have taken the place of one that somebody waits for, and so
+    /// it is the end of the card.
+    fn handle(&self, event: Eqe, cqs: &[Option<Arc<Notifier>>]) -> Result {
+        if event.event_type() != EventType::COMPLETION {
+            return self.handle_control(event);
+        }
+        match cqs.get(event.number() as usize) {
+            Some(Some(cq)) => cq.notify(),
+            _ if event.0[4..8] == DISOWNED.to_ne_bytes() => {}
+            _ => return Err(Error::Nonsense("an event of an unknown CQ")),
+        }
+        Ok(())
     }
 
-    fn handle(&self, event: Eqe, cqs: &[Option<Arc<Notifier>>]) {
-        let number = event.number();
-        match event.event_type() {
-            EventType::COMPLETION => {
-                if let Some(Some(cq)) = cqs.get(number as usize) {
-                    cq.notify();
-                }
+    #[inline(never)]
+    fn handle_control(&self, event: Eqe) -> Result {
+        let known = |pool, otherwise| {
+            let known = self.chip.has_subject((pool, event.number()));
+            known.then_some(event.number()).ok_or(Error::Nonsense(otherwise))
+        };
+        let qp = || known(Pool::Qp, "an event of an unknown QP").map(|it| self.limits.wire_qpn(it));
+        let srq = || known(Pool::Srq, "an event of an unknown SRQ");
+        let failed_qp = |cause| qp().inspect(|qpn| log::warn!("QP {qpn:#x} failed: {cause}"));
+        let (kind, subject) = match event.event_type() {
+            EventType::COMMAND => return self.chip.deliver_reply(event),
+            EventType::PORT_CHANGE if !self.limits.has_port(event.port().into()) => {
+                return Err(Error::Nonsense("an event of an unknown port"));
             }
-            EventType::COMMAND => self.chip.deliver_reply(event),
-            EventType::PORT_CHANGE if self.limits.has_port(event.port().into()) => {
-                let active = event.port_change() == PortChange::ACTIVE;
-                let kind = if active { EventKind::PORT_ACTIVE } else { EventKind::PORT_DOWN };
-                self.chip.report(kind, event.port().into());
+            EventType::PORT_CHANGE if event.port_change() == PortChange::ACTIVE => {
+                (EventKind::PORT_ACTIVE, event.port().into())
             }
+            EventType::PORT_CHANGE => (EventKind::PORT_DOWN, event.port().into()),
             EventType::CQ_ERROR => {
+                let number = known(Pool::Cq, "an event of an unknown CQ")?;
                 log::error!("CQ {number:#x} failed: {:?}", event.cq_error());
-                self.chip.report(EventKind::CQ_ERROR, number);
+                (EventKind::CQ_ERROR, number)
             }
             EventType::WQ_CATASTROPHIC => {
-                self.report_failed_qp(
-                    EventKind::QP_ERROR,
-                    number,
-                    "the card could not go on with its queues",
-                );
+                (EventKind::QP_ERROR, failed_qp("the card could not go on with its queues")?)
             }
             EventType::WQ_INVALID_REQUEST => {
-                self.report_failed_qp(
-                    EventKind::QP_REQUEST_ERROR,
-                    number,
-                    "its peer's request was not valid",
-                );
+                (EventKind::QP_REQUEST_ERROR, failed_qp("its peer's request was not valid")?)
             }
             EventType::WQ_ACCESS_VIOLATION => {
-                self.report_failed_qp(
-                    EventKind::QP_ACCESS_ERROR,
-                    number,
-                    "its peer had no right to the memory",
-                );
+                (EventKind::QP_ACCESS_ERROR, failed_qp("its peer had no right to the memory")?)
             }
-            EventType::COMMUNICATION_ESTABLISHED => {
-                self.chip.report(EventKind::COMMUNICATION_ESTABLISHED, number)
+            EventType::COMMUNICATION_ESTABLISHED => (EventKind::COMMUNICATION_ESTABLISHED, qp()?),
+            EventType::SRQ_LAST_WQE => (EventKind::LAST_WQE_REACHED, qp()?),
+            EventType::SRQ_LIMIT => (EventKind::SRQ_LIMIT_REACHED, srq()?),
+            EventType::SRQ_CATASTROPHIC => (
+                EventKind::SRQ_ERROR,
+                srq().inspect(|number| log::error!("SRQ {number:#x} failed"))?,
+            ),
+            EventType::ECC_DETECTED => {
+                log::warn!("the card has detected an ECC error in its memory");
+                return Ok(());
             }
-            EventType::SRQ_LAST_WQE => self.chip.report(EventKind::LAST_WQE_REACHED, number),
-            EventType::SRQ_LIMIT => self.chip.report(EventKind::SRQ_LIMIT_REACHED, number),
-            EventType::SRQ_CATASTROPHIC => {
-                log::error!("SRQ {number:#x} failed");
-                self.chip.report(EventKind::SRQ_ERROR, number);
+            EventType::LOCAL_CATASTROPHIC => {
+                return self.registers.check().and(Err(Error::Catastrophic("unknown")));
             }
-            EventType::LOCAL_CATASTROPHIC => _ = self.chip.fail(Error::Catastrophic),
-            EventType::EQ_OVERFLOW => _ = self.chip.fail(Error::EventsLost),
-            kind => log::warn!("ignoring an event of type {kind:?}"),
-        }
+            EventType::EQ_OVERFLOW => return Err(Error::EventsLost),
+            _ => return Err(Error::Nonsense("an event of an unknown type")),
+        };
+        self.chip.report(kind, subject);
+        Ok(())
     }
 }
 
 /// What a platform calls when the card interrupts.
-pub struct Interrupts<P: Platform>(pub(crate) Arc<Events<P>>);
+pub struct Interrupts<P: Platform>(Arc<Events<P>>);
 
 impl<P: Platform> Clone for Interrupts<P> {
     fn clone(&self) -> Self {
@@ -242,7 +315,7 @@ impl<P: Platform> Interrupts<P> {
         let events = &*self.0;
         let delivery = message.map_or(Delivery::Intx, Delivery::Message);
         if delivery == Delivery::Intx && events.chip.is_alive() {
-            events.write_bit(events.firmware.clear_interrupt(), events.inta_pin);
+            events.registers.write_bit(events.addresses.clear_interrupt, events.inta_pin);
         }
         // The line does not say which queue fired, and one that did stays silent until it is
         // armed again, so even those that look empty are drained.
@@ -266,22 +339,31 @@ impl<P: Platform> Interrupts<P> {
 }
 
 impl<P: Platform> Transaction<'_, P> {
-    /// Makes the EQs, to which no events are sent yet.
-    pub fn create_events(&mut self, pd: u32, firmware: QueryFw) -> Result<Arc<Events<P>>> {
-        let adapter: QueryAdapter = self.query(Command::new(Opcode::QUERY_ADAPTER, 0))?;
-        let (limits, inta_pin) = (self.resources.limits, adapter.inta_pin());
+    /// Makes the EQs, to which no events are sent yet, and returns the one for completions.
+    #[inline(never)]
+    pub fn create_events(&mut self, pd: u32, addresses: EventRegisters) -> Result<Arc<Eq<P>>> {
+        let inta_pin =
+            self.query::<QueryAdapter>(Command::new(Opcode::QUERY_ADAPTER, 0))?.inta_pin();
         // A CQ has one event queued at most, and the card learns late of up to a budget's worth.
-        let completion_entries = (limits.attributes.max_cqs + BUDGET + 1).next_power_of_two();
-        shared(Events {
-            control: self.create_eq(0, pd, CONTROL_ENTRIES, inta_pin)?,
-            completions: self.create_eq(1, pd, completion_entries, inta_pin)?,
-            chip: self.resources.commands.chip.clone(),
-            limits,
-            firmware,
+        let entries = (self.resources.limits.attributes.max_cqs + BUDGET + 1).next_power_of_two();
+        let control = self.create_eq(0, pd, CONTROL_ENTRIES, inta_pin)?;
+        let completions = shared(self.create_eq(1, pd, entries, inta_pin)?)?;
+        let commands = &mut self.resources.commands;
+        commands.events = Some(shared(Events {
+            control,
+            completions: completions.clone(),
+            chip: commands.chip.clone(),
+            limits: self.resources.limits,
+            registers: commands.registers.clone(),
+            addresses,
             inta_pin,
-        })
+            seen: AtomicU32::new(0),
+            quiet_at: AtomicU64::new(0),
+        })?);
+        Ok(completions)
     }
 
+    #[inline(never)]
     fn create_eq(&mut self, index: u8, pd: u32, entries: u32, inta_pin: u8) -> Result<Eq<P>> {
         let number = self.resources.limits.first_eq + index;
         let (delivery, interrupt) = match self.resources.commands.chip.platform.messages() {
@@ -312,8 +394,11 @@ impl<P: Platform> Transaction<'_, P> {
         })
     }
 
-    /// Has the card send events and interrupt. Interrupts must be connected first.
-    pub fn enable_events(&mut self, events: &Events<P>) -> Result {
+    /// Connects the interrupts, and has the card send events.
+    pub fn connect_events(&mut self, connection: &mut Option<P::Connection>) -> Result {
+        let events = self.resources.commands.events.clone().ok_or(Status::INVALID_STATE)?;
+        let connected = events.chip.platform.connect(self.passive, Interrupts(events.clone()));
+        *connection = Some(connected.map_err(Error::Unconnected)?);
         let has_srqs = events.limits.attributes.capabilities.contains(Capabilities::SRQ);
         let kinds = CONTROL_EVENTS.iter().chain(SRQ_EVENTS.iter().filter(|_| has_srqs));
         let mask = kinds.fold(0, |mask, kind| mask | kind.mask());

@@ -15,6 +15,10 @@ pub enum Error {
     Status(#[from] Status),
     #[error("the card does not answer: its registers read as all ones")]
     Gone,
+    #[error("cannot map BAR {0}: {1}")]
+    Unmapped(u8, Status),
+    #[error("cannot connect the card's interrupt: {0}")]
+    Unconnected(Status),
     #[error("PCI device {vendor:04x}:{device:04x} is not a mem-free InfiniHost III")]
     UnknownCard { vendor: u16, device: u16 },
     #[error("firmware {found} is too old: this card needs {needed} or later")]
@@ -25,12 +29,16 @@ pub enum Error {
     Refused { opcode: Opcode, status: cmd::Status },
     #[error("the firmware did not finish {0:?} in time")]
     Timeout(Opcode),
-    #[error("the card reported a catastrophic error")]
-    Catastrophic,
+    #[error("the card reported a catastrophic {0} error")]
+    Catastrophic(&'static str),
+    #[error("the card reported nonsense: {0}")]
+    Nonsense(&'static str),
+    #[error("interrupts have stopped: the card queued an event, but {0}")]
+    NoInterrupt(Delivery),
     #[error("an event queue overflowed")]
     EventsLost,
     #[error("the interrupt test failed: the card queued an event, but {0}")]
-    NoInterrupt(Delivery),
+    InterruptTest(Delivery),
     #[error("the doorbell test failed: writes to BAR 2 do not reach the card")]
     NoDoorbell,
     #[error("the completion test failed: the card did not flush a receive")]
@@ -48,7 +56,6 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
             Error::Status(status) => status,
-            Error::Gone | Error::Timeout(_) => Self::LOST,
             // A failure has moved the QP since the driver last did.
             Error::Refused { status: cmd::Status::BAD_QP_STATE, .. } => Self::INVALID_STATE,
             Error::Refused { .. } => {

@@ -1,5 +1,7 @@
 //! Loading the firmware and giving it its tables.
 
+use alloc::boxed::Box;
+
 use ribs_infinihost::{
     PAGE_SIZE,
     cmd::{self, Opcode},
@@ -7,8 +9,9 @@ use ribs_infinihost::{
 };
 
 use crate::{
-    Error, Platform, Result,
+    Error, Platform, Result, boxed,
     cmd::Command,
+    eq::EventRegisters,
     icm::CHUNK_SIZE,
     mcg::Groups,
     pci::Model,
@@ -23,9 +26,14 @@ const MAX_AREA_PAGES: u64 = (256 << 20) / PAGE_SIZE as u64;
 impl<P: Platform> Transaction<'_, P> {
     /// Takes a card that has just been reset through `INIT_HCA`.
     #[inline(never)]
-    pub fn start_firmware(&mut self, model: &Model) -> Result<QueryFw> {
+    pub fn start_firmware(&mut self, model: &Model) -> Result<EventRegisters> {
         let firmware: QueryFw = self.query(Command::new(Opcode::QUERY_FW, 0))?;
-        check_version(model, firmware.version())?;
+        if firmware.version() < model.oldest_firmware {
+            return Err(Error::OldFirmware {
+                found: firmware.version(),
+                needed: model.oldest_firmware,
+            });
+        }
 
         match self.run(Command::new(Opcode::ENABLE_LAM, 0).with_output()) {
             Ok(_) => self.claim(Claim::Undo(Command::new(Opcode::DISABLE_LAM, 0)))?,
@@ -34,15 +42,23 @@ impl<P: Platform> Transaction<'_, P> {
         }
         self.lend_area(Opcode::MAP_FA, Opcode::UNMAP_FA, firmware.fw_pages().into())?;
         self.run(Command::new(Opcode::RUN_FW, 0))?;
+        self.resources.commands.registers.locate_error_buffer(&firmware);
 
-        let offer: DevLim = self.query(Command::new(Opcode::QUERY_DEV_LIM, 0))?;
-        self.start_hca(Profile::new(&offer, model.optimizes_keys)?)?;
+        let mut profile = self.negotiate(model)?;
+        self.start_hca(&mut profile)?;
         let FirmwareVersion(major, minor, subminor) = firmware.version();
         self.resources.limits.attributes.firmware = [major, minor, subminor];
-        Ok(firmware)
+        Ok(EventRegisters::new(&firmware))
     }
 
-    fn start_hca(&mut self, mut profile: Profile) -> Result {
+    #[inline(never)]
+    fn negotiate(&mut self, model: &Model) -> Result<Box<Profile>> {
+        let offer: DevLim = self.query(Command::new(Opcode::QUERY_DEV_LIM, 0))?;
+        boxed(Profile::new(&offer, model.optimizes_keys)?)
+    }
+
+    #[inline(never)]
+    fn start_hca(&mut self, profile: &mut Profile) -> Result {
         self.resources.limits = profile.limits;
         self.resources.icm.tables = profile.tables;
         self.resources.groups = Groups::new(&profile.limits.attributes)?;
@@ -76,14 +92,4 @@ impl<P: Platform> Transaction<'_, P> {
         }
         lent
     }
-}
-
-fn check_version(model: &Model, found: FirmwareVersion) -> Result {
-    if found < model.oldest_firmware {
-        return Err(Error::OldFirmware { found, needed: model.oldest_firmware });
-    }
-    if found < model.last_firmware {
-        log::warn!("firmware {found} is old: {} is the last for this card", model.last_firmware);
-    }
-    Ok(())
 }

@@ -105,6 +105,7 @@ impl<P: Platform> Transaction<'_, P> {
     }
 
     /// Gives the card up to [`CHUNK_SIZE`] of memory, for ICM at `address` or for its own use.
+    #[inline(never)]
     pub fn map_pages(
         &mut self,
         opcode: Opcode,

@@ -1,7 +1,7 @@
 //! The driver for the mem-free InfiniHost III, without its operating system.
 //!
 //! A [`Device`] provides the verbs on top of a [`Platform`]. It outlives resets and power cycles;
-//! each time the card is brought up is a separate [`Running`] life, to which the objects made
+//! each time that its [`Keeper`] brings the card up is a separate life, to which the objects made
 //! during it stay bound.
 //!
 //! Verbs that manage objects hold one mutex and run one firmware command at a time. Posting and
@@ -22,8 +22,11 @@ mod device;
 mod eq;
 mod error;
 mod firmware;
+mod flush;
 mod fmr;
 mod icm;
+mod keeper;
+mod life;
 mod mad;
 mod mcg;
 mod memory;
@@ -36,6 +39,7 @@ mod profile;
 mod qp;
 mod qp_state;
 mod ranges;
+mod registers;
 mod requests;
 mod revocation;
 mod self_test;
@@ -45,17 +49,28 @@ mod transaction;
 mod uar;
 mod wq;
 
-pub use device::{Device, Running};
+pub use device::Device;
 pub use eq::{EQ_COUNT, Interrupts};
 pub use error::Error;
+pub use keeper::Keeper;
 pub use platform::Platform;
 
+use alloc::boxed::Box;
+use core::time::Duration;
+
 use ibbus::Status;
+
+/// How long a thread sleeps when nothing wakes it.
+const IDLE: Duration = Duration::from_secs(3600);
 
 type Result<T = ()> = core::result::Result<T, Error>;
 
 fn shared<T>(value: T) -> Result<triomphe::Arc<T>> {
     triomphe::Arc::try_new(value).map_err(|_| Status::NO_MEMORY.into())
+}
+
+fn boxed<T>(value: T) -> Result<Box<T>> {
+    trybox::or_drop(value).map_err(|_| Status::NO_MEMORY.into())
 }
 
 /// Refuses a caller's request unless it is `valid`.

@@ -82,6 +82,7 @@ impl<P: Platform> Transaction<'_, P> {
         Ok(response)
     }
 
+    #[inline(never)]
     pub fn node_guid(&mut self) -> Result<u64> {
         let response = self.process_mad(1, None, Smp::get::<NodeInfo>(0).as_ref())?;
         Ok(Smp::from(response).attribute::<NodeInfo>().node_guid().0)

@@ -148,7 +148,7 @@ impl<P: Platform> Transaction<'_, P> {
         edit(&mut self.resources.groups, &mut |index, entry: Mgm| {
             let command = Command::new(Opcode::WRITE_MGM, index);
             if let Err(cause) = commands.send(self.passive, command, entry.as_bytes()) {
-                written = Err(commands.chip.fail(cause));
+                written = Err(commands.fail(cause));
             }
         })?;
         written

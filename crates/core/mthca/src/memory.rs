@@ -229,6 +229,9 @@ pub const ENTRY_SIZE: usize = 32;
 /// The bit of an entry's last word that is set while the card owns it.
 const CARD_OWNS: u32 = 0x80u32.to_be();
 
+/// In place of the word that numbers an entry's QP or CQ, once that has been destroyed.
+pub const DISOWNED: u32 = u32::MAX;
+
 /// A ring that the card fills: a CQ or an EQ.
 pub type EntryRing<P> = Ring<P, ENTRY_SIZE>;
 

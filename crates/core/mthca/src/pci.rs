@@ -1,6 +1,6 @@
 //! Configuration space, and the reset that wipes it.
 
-use core::time::Duration;
+use core::{ops::Range, time::Duration};
 
 use ibbus::Passive;
 use ribs_infinihost::{query::FirmwareVersion, regs};
@@ -55,6 +55,10 @@ pub fn identify(pci: &impl Pci) -> Result<Model> {
     }
 }
 
+pub fn map<P: Pci>(pci: &P, passive: &Passive, bar: u8, range: Range<u64>) -> Result<P::Registers> {
+    pci.map_registers(passive, bar, range).map_err(|status| Error::Unmapped(bar, status))
+}
+
 /// Sets or clears bits of the command register. The card's earlier writes have reached memory when
 /// this returns.
 pub fn set_command(pci: &impl Pci, bits: u16, set: bool) {
@@ -67,15 +71,19 @@ pub fn set_command(pci: &impl Pci, bits: u16, set: bool) {
 }
 
 /// Resets the card, and gives it back its addresses and interrupts. DMA stays forbidden.
+#[inline(never)]
 pub fn reset<P: Platform>(platform: &P, passive: &Passive, registers: &P::Registers) -> Result {
     identify(platform)?;
-    let saved = Saved::read(platform, registers)?;
+    let (saved, mut table) = (Saved::read(platform)?, [0; MSI_X_WORDS]);
+    for (offset, word) in saved.table_offsets().zip(&mut table) {
+        *word = P::read32(registers, offset);
+    }
     P::write32(registers, regs::RESET, regs::RESET_VALUE.to_be());
     platform.pause(passive, Duration::from_millis(regs::RESET_MILLISECONDS));
     if !wait_until(platform, passive, REBOOT_TIMEOUT, || identify(platform).is_ok()) {
         return Err(Error::Gone);
     }
-    saved.restore(platform, registers);
+    saved.restore(platform, registers, &table);
     Ok(())
 }
 
@@ -87,7 +95,7 @@ fn find_capability(pci: &impl Pci, id: u8) -> Option<u16> {
     list.find(|&offset| pci.read_config(offset) as u8 == id)
 }
 
-/// What the system has programmed.
+/// What the system has programmed, but for the MSI-X table, which is too large to move about.
 struct Saved {
     command: u16,
     header: [u32; HEADER_WORDS],
@@ -99,23 +107,26 @@ struct MsiX {
     capability: u16,
     control: u16,
     table: u64,
-    words: [u32; MSI_X_WORDS],
 }
 
 impl Saved {
-    fn read<P: Pci>(pci: &P, registers: &P::Registers) -> Result<Self> {
+    fn read(pci: &impl Pci) -> Result<Self> {
         let control = |offset| (offset, pci.read_config(offset) as u16);
         let express = find_capability(pci, EXPRESS);
         Ok(Self {
             command: pci.read_config(COMMAND) as u16 & !BUS_MASTER,
             header: core::array::from_fn(|word| pci.read_config(HEADER + 4 * word as u16)),
             express: express.map(|start| EXPRESS_CONTROLS.map(|offset| control(start + offset))),
-            msi_x: MsiX::read(pci, registers)?,
+            msi_x: MsiX::read(pci)?,
         })
     }
 
+    fn table_offsets(&self) -> impl Iterator<Item = u64> {
+        self.msi_x.iter().flat_map(|msi_x| (msi_x.table..).step_by(4))
+    }
+
     /// The MSI-X table is reached through a BAR, so it follows the header and the command.
-    fn restore<P: Pci>(&self, pci: &P, registers: &P::Registers) {
+    fn restore<P: Pci>(&self, pci: &P, registers: &P::Registers, table: &[u32]) {
         for (offset, value) in self.express.iter().flatten() {
             pci.write_config(*offset, &value.to_le_bytes());
         }
@@ -123,10 +134,10 @@ impl Saved {
             pci.write_config(offset, &value.to_le_bytes());
         }
         pci.write_config(COMMAND, &self.command.to_le_bytes());
+        for (offset, &value) in self.table_offsets().zip(table) {
+            P::write32(registers, offset, value);
+        }
         if let Some(msi_x) = &self.msi_x {
-            for (offset, value) in (msi_x.table..).step_by(4).zip(msi_x.words) {
-                P::write32(registers, offset, value);
-            }
             pci.write_config(msi_x.capability + 2, &msi_x.control.to_le_bytes());
         }
     }
@@ -134,7 +145,7 @@ impl Saved {
 
 impl MsiX {
     /// `None` unless MSI-X is enabled.
-    fn read<P: Pci>(pci: &P, registers: &P::Registers) -> Result<Option<Self>> {
+    fn read(pci: &impl Pci) -> Result<Option<Self>> {
         let Some(capability) = find_capability(pci, MSI_X) else { return Ok(None) };
         let control = (pci.read_config(capability) >> 16) as u16;
         if control & MSI_X_ENABLE == 0 {
@@ -146,7 +157,6 @@ impl MsiX {
         if bar != regs::REGISTER_BAR || entries * 4 != MSI_X_WORDS {
             return Err(Error::Unusable("an MSI-X table"));
         }
-        let words = core::array::from_fn(|word| P::read32(registers, table + 4 * word as u64));
-        Ok(Some(Self { capability, control, table, words }))
+        Ok(Some(Self { capability, control, table }))
     }
 }

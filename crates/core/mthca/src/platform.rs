@@ -17,7 +17,7 @@ use crate::Interrupts;
 /// One card's surroundings.
 pub trait Platform: Pci + Dma + Threads + Send + Sync + Sized + 'static {
     /// Connected interrupts. Dropping it, at PASSIVE_LEVEL, waits for their handlers.
-    type Connection;
+    type Connection: Send;
 
     /// How many MSI-X messages the card was granted; zero if it has to use INTx.
     fn messages(&self) -> u32;
@@ -101,7 +101,7 @@ pub trait Threads {
     /// Wakes one waiter, now or when one comes.
     type Signal: Send + Sync;
     /// Dropping it, at PASSIVE_LEVEL, waits for its body to return.
-    type Thread;
+    type Thread: Send;
 
     fn spawn(_: &Passive, body: impl FnOnce(&Passive) + Send + 'static) -> Result<Self::Thread>;
 

@@ -1,6 +1,6 @@
 //! Polling and arming a completion queue.
 
-use core::{array, mem};
+use core::array;
 
 use ibbus::verbs::{Arm, Completion, CompletionFlags, CompletionStatus, Operation};
 use ribs_infinihost::{
@@ -12,15 +12,15 @@ use ribs_wire::header;
 use triomphe::Arc;
 
 use crate::{
-    Platform, Result,
+    Error, Platform,
     cq::{Notifier, Sources},
-    memory::EntryRing,
-    requests::{NO_QP, Requests},
-    uar::{Doorbells, Record},
+    memory::{DISOWNED, EntryRing},
+    requests::Requests,
+    uar::{Doorbell, Record},
 };
 
-/// A bit that the opcodes of errors have, and those of successes do not.
-const ERROR_BIT: u8 = 0x80;
+/// The longest message that there can be.
+const MAX_MESSAGE: u32 = 1 << 31;
 /// An arm request's sequence number has two bits.
 const SEQUENCES: usize = 4;
 
@@ -35,23 +35,22 @@ pub struct Poller<P: Platform> {
     arm: Record<P>,
     /// By sequence number, for the next completion and for the next solicited one.
     arm_requests: [[(doorbell::Record, CqDoorbell); 2]; SEQUENCES],
-    doorbells: Doorbells<P>,
+    doorbell: Doorbell<P>,
     pub notifier: Arc<Notifier>,
     sources: Arc<Sources<P>>,
-    complained: bool,
 }
 
 impl<P: Platform> Poller<P> {
+    /// `nobody` is [`Requests::closed`].
     pub fn new(
-        ring: EntryRing<P>,
-        [arm, set_ci]: [Record<P>; 2],
-        doorbells: Doorbells<P>,
         sources: Arc<Sources<P>>,
+        [arm, set_ci]: [Record<P>; 2],
+        doorbell: Doorbell<P>,
         notifier: Arc<Notifier>,
-    ) -> Result<Self> {
-        let nobody = Requests::closed()?;
-        Ok(Self {
-            ring,
+        nobody: Arc<Requests>,
+    ) -> Self {
+        Self {
+            ring: sources.ring.clone(),
             consumed: 0,
             sends: nobody.clone(),
             receives: nobody,
@@ -61,11 +60,10 @@ impl<P: Platform> Poller<P> {
                 let kinds = [doorbell::Arm::NEXT, doorbell::Arm::SOLICITED];
                 kinds.map(|arm| arm_request(sources.number, sequence as u8, arm))
             }),
-            doorbells,
+            doorbell,
             notifier,
             sources,
-            complained: false,
-        })
+        }
     }
 
     #[inline]
@@ -95,7 +93,8 @@ impl<P: Platform> Poller<P> {
             let [.., word]: [u32; 8] = zerocopy::transmute!(entry);
             word
         };
-        let deciding = Cqe::ZERO.with_hardware_owned(true).with_send(true).with_opcode(ERROR_BIT);
+        let deciding = Cqe::ZERO.with_hardware_owned(true).with_send(true);
+        let deciding = deciding.with_opcode(unused_opcode_bits(SEND));
         let (deciding, expected) = (last_word(deciding), last_word(Cqe::ZERO.with_send(SEND)));
         let start = self.consumed;
         let mut position = start;
@@ -105,8 +104,11 @@ impl<P: Platform> Poller<P> {
                 break;
             }
             let entry = || slot.read::<0, Cqe>();
-            let Some(id) = requests.complete(entry().qpn(), entry().wqe_address()) else { break };
-            convert(entry, SEND, id, requests.wire_qpn(), completion);
+            let (qpn, address, length) =
+                (entry().qpn(), entry().wqe_address(), entry().byte_count());
+            let fits = |room| fits(entry, length, room);
+            let Some(id) = requests.complete(SEND, qpn, address, fits) else { break };
+            convert(entry, SEND, id, requests.wire_qpn(), length, completion);
             slot.hand_back();
             position = position.wrapping_add(1);
         }
@@ -134,19 +136,25 @@ impl<P: Platform> Poller<P> {
         taken
     }
 
-    /// Consumes an entry that failed, is another QP's or an SRQ's, or is nonsense. Returns false
-    /// for the last.
+    /// Consumes an entry that failed, or is another QP's or an SRQ's. Returns false if its QP is
+    /// gone, or if it makes no sense. That is the end of the card, as a request would never complete.
     #[inline(never)]
     fn take_one(&mut self, completion: &mut Completion) -> bool {
         let (entry, requests) = self.sources.consume(self.consumed);
-        self.consumed = self.consumed.wrapping_add(1);
-        self.set_ci.set_counter(self.consumed);
-        let converted =
-            requests.is_some_and(|requests| self.convert_any(entry, requests, completion));
-        if !converted && entry.qpn() != NO_QP && !mem::replace(&mut self.complained, true) {
-            log::error!("CQ {:#x} drops completions of requests never posted", self.sources.number);
+        let converted = match requests {
+            Some(requests) => self.convert_any(entry, requests, completion),
+            None if entry.0[..4] == DISOWNED.to_ne_bytes() => Ok(false),
+            None => Err("a completion of an unknown QP"),
+        };
+        match converted {
+            Ok(_) => {
+                self.consumed = self.consumed.wrapping_add(1);
+                self.set_ci.set_counter(self.consumed);
+            }
+            // The entry has been handed back, so the CQ looks empty from now on.
+            Err(nonsense) => self.sources.chip.fail(Error::Nonsense(nonsense)),
         }
-        converted
+        converted == Ok(true)
     }
 
     fn convert_any(
@@ -154,10 +162,21 @@ impl<P: Platform> Poller<P> {
         mut entry: Cqe,
         requests: Arc<Requests>,
         completion: &mut Completion,
-    ) -> bool {
+    ) -> Result<bool, &'static str> {
+        const UNPOSTED: &str = "a completion of a request that was not due";
         let (send, qpn) = (entry.is_send(), requests.wire_qpn);
+        let mut status = CompletionStatus::SUCCESS;
+        if entry.is_error() {
+            status = failure(entry.syndrome()).ok_or("a completion with an unknown syndrome")?;
+            entry.set_byte_count(0);
+        } else if entry.opcode() & unused_opcode_bits(send) != 0 {
+            return Err("a completion with an unknown opcode");
+        }
+        let mut room = 0;
         let id = if let Some(srq) = &requests.srq {
-            srq.complete(entry.wqe_address())
+            let id;
+            (id, room) = srq.complete(entry.wqe_address()).ok_or(UNPOSTED)?;
+            id
         } else {
             if entry.is_error() && !send && entry.wqe_address().cast_signed() < 0 {
                 // An erratum of old firmware; see `Cqe::wqe_address`.
@@ -165,20 +184,29 @@ impl<P: Platform> Poller<P> {
             }
             let cached = if send { &mut self.sends } else { &mut self.receives };
             *cached = requests;
-            cached.completing().complete(entry.qpn(), entry.wqe_address())
+            let id = cached.completing().complete(send, entry.qpn(), entry.wqe_address(), |it| {
+                room = it;
+                true
+            });
+            match id {
+                Some(id) => id,
+                // The QP is being reset or destroyed.
+                None if cached.qpn() != entry.qpn() => return Ok(false),
+                None => return Err(UNPOSTED),
+            }
         };
-        let Some(id) = id else { return false };
-        convert(|| entry, send, id, qpn, completion);
-        if entry.is_error() {
-            completion.status = status(entry.syndrome());
-            explain(completion.status, qpn);
+        if !send && !fits(|| entry, entry.byte_count(), room) {
+            return Err("a completion that is longer than its buffer");
         }
-        true
+        convert(|| entry, send, id, qpn, entry.byte_count(), completion);
+        completion.status = status;
+        explain(status, qpn);
+        Ok(true)
     }
 
     #[inline]
     pub fn arm(&mut self, arm: Arm) {
-        if !self.doorbells.are_connected() {
+        if !self.sources.chip.is_alive() {
             return;
         }
         let by_sequence = self.arm_requests.get(self.notifier.sequence() as usize % SEQUENCES);
@@ -186,7 +214,7 @@ impl<P: Platform> Poller<P> {
             let (record, doorbell) = if arm == Arm::SOLICITED { solicited } else { next };
             let doorbell = doorbell.with_consumer_index(self.consumed);
             self.arm.set(record.with_counter(self.consumed));
-            self.doorbells.ring(doorbell::CQ, doorbell.0);
+            self.doorbell.ring(doorbell::CQ, doorbell.0);
         }
     }
 }
@@ -197,26 +225,50 @@ fn arm_request(cqn: u32, sequence: u8, arm: doorbell::Arm) -> (doorbell::Record,
     (record.with_sequence(sequence).with_arm(arm), doorbell.with_sequence(sequence).with_arm(arm))
 }
 
+/// The bits that no opcode of a successful send has, or of a successful receive. Errors have them.
+const fn unused_opcode_bits(send: bool) -> u8 {
+    if send { 0xe4 } else { 0x90 }
+}
+
+/// Whether a receive with `room` can have got `length` bytes. An RDMA write puts them elsewhere.
+#[inline(always)]
+fn fits(entry: impl Fn() -> Cqe, length: u32, room: u32) -> bool {
+    length <= room
+        || (received(entry()).0 == Operation::RECEIVE_RDMA_WRITE && length <= MAX_MESSAGE)
+}
+
+#[inline(always)]
+fn received(entry: Cqe) -> (Operation, CompletionFlags) {
+    RECEIVED.get(usize::from(entry.opcode()) % OPCODES).copied().unwrap_or_default()
+}
+
 /// Fills in `completion` as a success. The entry is read field by field as it is needed, which
 /// spares registers.
 #[inline(always)]
-fn convert(entry: impl Fn() -> Cqe, send: bool, id: u64, qpn: u32, completion: &mut Completion) {
+fn convert(
+    entry: impl Fn() -> Cqe,
+    send: bool,
+    id: u64,
+    qpn: u32,
+    length: u32,
+    completion: &mut Completion,
+) {
     completion.id = id;
     completion.qpn = qpn;
     completion.status = CompletionStatus::SUCCESS;
-    let opcode = usize::from(entry().opcode()) % OPCODES;
     if send {
+        let opcode = usize::from(entry().opcode()) % OPCODES;
         completion.operation = SENT.get(opcode).copied().unwrap_or_default();
         return;
     }
-    let (operation, mut flags) = RECEIVED.get(opcode).copied().unwrap_or_default();
+    let (operation, mut flags) = received(entry());
     flags.set(CompletionFlags::GRH, entry().has_grh());
     completion.operation = operation;
     completion.flags = flags;
     completion.sl = entry().sl();
     completion.path_bits = entry().path_bits();
     completion.slid = entry().rlid();
-    completion.length = entry().byte_count();
+    completion.length = length;
     completion.immediate = entry().immediate();
     completion.pkey_index = entry().pkey_index();
     completion.source_qpn = entry().remote_qpn();
@@ -257,8 +309,8 @@ static RECEIVED: [(Operation, CompletionFlags); OPCODES] = {
     }
 };
 
-fn status(syndrome: Syndrome) -> CompletionStatus {
-    match syndrome {
+fn failure(syndrome: Syndrome) -> Option<CompletionStatus> {
+    Some(match syndrome {
         Syndrome::LOCAL_LENGTH => CompletionStatus::LOCAL_LENGTH,
         Syndrome::LOCAL_QP_OPERATION => CompletionStatus::LOCAL_QP_OPERATION,
         Syndrome::LOCAL_PROTECTION => CompletionStatus::LOCAL_PROTECTION,
@@ -271,8 +323,10 @@ fn status(syndrome: Syndrome) -> CompletionStatus {
         Syndrome::REMOTE_OPERATION => CompletionStatus::REMOTE_OPERATION,
         Syndrome::RETRY_EXCEEDED => CompletionStatus::RETRY_EXCEEDED,
         Syndrome::RNR_RETRY_EXCEEDED => CompletionStatus::RNR_RETRY_EXCEEDED,
-        _ => CompletionStatus::GENERAL,
-    }
+        // Those of reliable datagrams, which a peer's NAK might provoke.
+        Syndrome(0x03 | 0x20..=0x24) => CompletionStatus::GENERAL,
+        _ => return None,
+    })
 }
 
 /// Logs the failures whose cause lies on another machine. Each ends its QP, and so comes once.

@@ -1,10 +1,11 @@
 //! Queue pairs: their creation and destruction.
 
+use alloc::boxed::Box;
 use core::sync::atomic::AtomicU32;
 
 use ibbus::{
     Passive, Status,
-    verbs::{QpCapacity, QpInfo, QpKind, QpRequest},
+    verbs::{NewQp, QpCapacity, QpInfo, QpKind, QpRequest},
 };
 use ribs_infinihost::{
     av::AddressPath,
@@ -17,11 +18,12 @@ use ribs_wire::{Mtu, qp};
 use triomphe::Arc;
 
 use crate::{
-    Platform, Result,
+    Device, Platform, Result, boxed,
     card::{Card, Held},
     cmd::Command,
     connected::Rules,
     cq::Cq,
+    memory::Memory,
     mlx::{EXTRA_SEGMENTS, HEADER_STRIDE, Headers},
     mr::Pd,
     profile::{LOG_QPS, Limits, MAX_PORTS, Pool, Table},
@@ -31,16 +33,11 @@ use crate::{
     sq::{SendQueue, Sender},
     srq::Srq,
     transaction::{Claim, Transaction},
+    uar::{Doorbell, Record},
     wq::{DATAGRAM_HEAD, NEXT_HEAD, ReceiveQueue, Shape, WorkQueue},
 };
 
 pub type Qp<P> = Held<P, State<P>>;
-
-pub struct Queues<P: Platform> {
-    pub sends: SendQueue<P>,
-    pub receives: ReceiveQueue<P>,
-    pub info: QpInfo,
-}
 
 pub fn is_special(kind: QpKind) -> bool {
     matches!(kind, QpKind::SMI | QpKind::GSI)
@@ -52,7 +49,7 @@ pub fn create<P: Platform>(
     cqs: [&Cq<P>; 2],
     srq: Option<&Srq<P>>,
     request: &QpRequest,
-) -> Result<(Qp<P>, Queues<P>)> {
+) -> Result<(NewQp<Device<P>>, QpInfo)> {
     let card = &pd.card;
     let mut lives = cqs.iter().map(|cq| &cq.card).chain(srq.map(|srq| &srq.card));
     if !lives.all(|life| Arc::ptr_eq(life, card)) {
@@ -63,65 +60,135 @@ pub fn create<P: Platform>(
         require(request.kind.is_connected())?;
         (request.capacity.receives, request.capacity.receive_segments) = (0, 0);
     }
-    let [sq, rq] = shapes(&card.limits, &request)?;
-    let special = is_special(request.kind);
-    Card::create(card, passive, |transaction| {
-        let (index, number) = transaction.qp_number(&request)?;
-        let wire_qpn = card.limits.wire_qpn(number);
-        let header_bytes = if special { sq.slots * HEADER_STRIDE } else { 0 } as usize;
-        let length = sq.end() as usize + header_bytes;
+    let shapes = shapes(&card.limits, &request)?;
+    let plan = Plan { pd, cqs, srq, request, shapes };
+    let (held, claimed) = Card::create(card, passive, |card| Ok(((), plan.claim(card)?)))?;
+    plan.finish(passive, held, claimed)
+}
+
+/// A QP that is being made. The steps are kept out of line, so that their frames do not add up.
+struct Plan<'a, P: Platform> {
+    pd: &'a Held<P, Pd>,
+    /// For sends and for receives, as are the shapes.
+    cqs: [&'a Cq<P>; 2],
+    srq: Option<&'a Srq<P>>,
+    request: QpRequest,
+    shapes: [Shape; 2],
+}
+
+/// What a new QP has got from the card.
+struct Claimed<P: Platform> {
+    number: u32,
+    /// The rings, and then a special QP's headers.
+    region: Memory<P>,
+    key: u32,
+    records: [Record<P>; 2],
+    doorbell: Doorbell<P>,
+    rdb_address: u32,
+}
+
+impl<P: Platform> Plan<'_, P> {
+    fn header_bytes(&self) -> usize {
+        let [sq, _] = &self.shapes;
+        if is_special(self.request.kind) { (sq.slots * HEADER_STRIDE) as usize } else { 0 }
+    }
+
+    #[inline(never)]
+    fn claim(&self, transaction: &mut Transaction<'_, P>) -> Result<Box<Claimed<P>>> {
+        let [sq, _] = &self.shapes;
+        let (index, number) = transaction.qp_number(&self.request)?;
+        let length = sq.end() as usize + self.header_bytes();
         let (region, key) =
-            transaction.create_ring(pd.object.number, length, Access::LOCAL_READ)?;
-        let [sq_record, rq_record] =
-            transaction.create_records(number, [RecordType::SQ, RecordType::RQ])?;
-        let [send_cq, receive_cq] = cqs.map(|cq| cq.object.clone());
-        let mut context = base_context(&request, &sq, &rq)
-            .with_uar(card.limits.uar)
-            .with_local_qpn(number)
-            .with_pd(pd.object.number)
-            .with_wqe_lkey(key)
-            .with_send_cqn(send_cq.number)
+            transaction.create_ring(self.pd.object.number, length, Access::LOCAL_READ)?;
+        let records = transaction.create_records(number, [RecordType::SQ, RecordType::RQ])?;
+        let [_, rq_record] = &records;
+        transaction.watch_receives(number, rq_record.clone())?;
+        transaction.expect_events(Pool::Qp, number)?;
+        let doorbell = transaction.create_doorbell()?;
+        let rdb_address = transaction.resources.icm.address(Table::Rdb, index) as u32;
+        boxed(Claimed { number, region, key, records, doorbell, rdb_address })
+    }
+
+    #[inline(never)]
+    fn context(&self, claimed: &Claimed<P>) -> Result<Box<QpContext>> {
+        let ([sq, rq], [sq_record, rq_record]) = (&self.shapes, &claimed.records);
+        let [send_cq, receive_cq] = self.cqs;
+        let mut context = base_context(&self.request, sq, rq)
+            .with_uar(self.pd.card.limits.uar)
+            .with_local_qpn(claimed.number)
+            .with_pd(self.pd.object.number)
+            .with_wqe_lkey(claimed.key)
+            .with_send_cqn(send_cq.object.number)
             .with_sq_record(sq_record.index)
-            .with_rdb_address(transaction.resources.icm.address(Table::Rdb, index) as u32)
-            .with_receive_cqn(receive_cq.number)
+            .with_rdb_address(claimed.rdb_address)
+            .with_receive_cqn(receive_cq.object.number)
             .with_rq_record(rq_record.index);
-        let mut capacity = QpCapacity { sends: sq.slots, receives: rq.slots, ..request.capacity };
-        if let Some(srq) = srq {
+        if let Some(srq) = self.srq {
             context = context
                 .with_has_srq(true)
                 .with_srqn(srq.object.number)
                 .with_invalid_credits(true)
                 .with_log_rq_size(0);
-            capacity.receives = 0;
         }
+        boxed(context)
+    }
 
+    #[inline(never)]
+    fn finish(
+        &self,
+        passive: &Passive,
+        held: Held<P, ()>,
+        claimed: Box<Claimed<P>>,
+    ) -> Result<(NewQp<Device<P>>, QpInfo)> {
+        let [sq, rq] = &self.shapes;
+        let receives = if self.srq.is_some() { 0 } else { rq.slots };
+        let capacity = QpCapacity { sends: sq.slots, receives, ..self.request.capacity };
+        let info = QpInfo { number: held.card.limits.wire_qpn(claimed.number), capacity };
+        match self.assemble(*claimed, info.number) {
+            Ok((state, sends, receives)) => {
+                Ok((NewQp { qp: held.with(state), sends, receives }, info))
+            }
+            Err(error) => {
+                held.destroy(passive, |_, _| {});
+                Err(error)
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn assemble(
+        &self,
+        claimed: Claimed<P>,
+        wire_qpn: u32,
+    ) -> Result<(State<P>, SendQueue<P>, ReceiveQueue<P>)> {
+        let Self { pd, cqs, srq, request, shapes: [sq, rq] } = self;
+        let (card, context) = (&pd.card, self.context(&claimed)?);
+        let Claimed { number, region, records: [sq_record, rq_record], doorbell, .. } = claimed;
         let qkey = shared(AtomicU32::new(0))?;
-        let sender = if special {
-            let memory = region.part(sq.end() as usize, header_bytes)?;
+        let sender = if is_special(request.kind) {
+            let memory = region.part(sq.end() as usize, self.header_bytes())?;
             Sender::Special(Headers::new(memory, pd.object.local_key, wire_qpn, qkey.clone())?)
         } else if request.kind.is_connected() {
-            Sender::Connected(Rules::new(&request, &card.limits.attributes))
+            Sender::Connected(Rules::new(request, &card.limits.attributes))
         } else {
             Sender::Datagram
         };
-        let sends = Requests::new(number, wire_qpn, true, &sq, None)?;
+        let sends = Requests::new(number, wire_qpn, true, sq, None)?;
         let receives =
-            Requests::new(number, wire_qpn, false, &rq, srq.map(|srq| srq.object.clone()))?;
+            Requests::new(number, wire_qpn, false, rq, srq.map(|srq| srq.object.clone()))?;
         let queue = |requests: &Arc<Requests>, record| {
-            WorkQueue::new(requests.clone(), record, card.doorbells.clone())
+            WorkQueue::new(requests.clone(), record, card.chip.clone())
         };
         let most = card.limits.attributes.max_receive_segments;
-        let queues = Queues {
-            sends: SendQueue::new(queue(&sends, sq_record), &region, &sq, sender)?,
-            receives: ReceiveQueue::new(queue(&receives, rq_record), &region, &rq, most)?,
-            info: QpInfo { number: wire_qpn, capacity },
-        };
+        let send_queue = SendQueue::new(queue(&sends, sq_record), doorbell, &region, sq, sender)?;
+        let receive_queue = ReceiveQueue::new(queue(&receives, rq_record), &region, rq, most)?;
+        let [send_cq, receive_cq] = cqs.map(|cq| cq.object.clone());
         send_cq.add(&sends)?;
         receive_cq.add(&receives).inspect_err(|_| send_cq.remove(&sends, 0, None))?;
         let state =
             State::new(request.kind, context, qkey, [sends, receives], [send_cq, receive_cq]);
-        Ok((state, queues))
-    })
+        Ok((state, send_queue, receive_queue))
+    }
 }
 
 /// The send and the receive ring. The receive ring comes first in memory.
@@ -214,18 +281,14 @@ impl<P: Platform> Transaction<'_, P> {
     }
 }
 
-pub fn destroy<P: Platform>(
-    qp: Qp<P>,
-    passive: &Passive,
-    sends: SendQueue<P>,
-    receives: ReceiveQueue<P>,
-) {
+#[inline(never)]
+pub fn destroy<P: Platform>(NewQp { qp, sends, receives }: NewQp<Device<P>>, passive: &Passive) {
     // If this fails, the card is halted and has let go of the QP anyway.
     _ = qp.card.control(passive, |transaction| {
         qp.object.withdraw(transaction);
         Ok(())
     });
-    for (cq, queue) in qp.object.cqs.iter().zip([sends.queue, receives.queue]) {
+    for (cq, queue) in qp.object.cqs.iter().zip([&sends.queue, &receives.queue]) {
         cq.remove(&queue.requests, queue.posted, None);
     }
     qp.destroy(passive, |_, _| {});

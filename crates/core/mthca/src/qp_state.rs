@@ -1,5 +1,6 @@
 //! A queue pair's states.
 
+use alloc::boxed::Box;
 use core::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
 use ibbus::{
@@ -27,7 +28,7 @@ const RC_SCHEDULE_QUEUE: u8 = 1;
 pub struct State<P: Platform> {
     kind: QpKind,
     /// What every transition passes.
-    context: QpContext,
+    context: Box<QpContext>,
     /// The last [`QpState`] that was asked for.
     state: AtomicU8,
     qkey: Arc<AtomicU32>,
@@ -39,7 +40,7 @@ pub struct State<P: Platform> {
 impl<P: Platform> State<P> {
     pub fn new(
         kind: QpKind,
-        context: QpContext,
+        context: Box<QpContext>,
         qkey: Arc<AtomicU32>,
         requests: [Arc<Requests>; 2],
         cqs: [Arc<Sources<P>>; 2],
@@ -208,12 +209,15 @@ impl<P: Platform> State<P> {
     ) -> Result {
         let state = context.state();
         let [sends, receives] = P::with_spin_lock(&self.requests, |requests| requests.clone());
+        let (qpn, mut flushed) = (context.local_qpn(), None);
         if state == QpState::ERROR {
             // No doorbell would tell the card to flush a later receive.
             receives.allow_posting(false);
+            flushed = transaction.resources.flushes.posted(qpn);
         }
         let parameters = QpParams::ZERO.with_optional(optional).with_context(context);
         transaction.send(self.command(opcode), &parameters.0)?;
+        transaction.resources.flushes.set(qpn, flushed);
 
         if optional.contains(Optional::QKEY) {
             self.qkey.store(context.qkey(), Ordering::Relaxed);
@@ -277,6 +281,7 @@ impl<P: Platform> State<P> {
         if self.holds_link_up() {
             transaction.insist(self.port_command(Opcode::CLOSE_IB));
         }
+        transaction.resources.flushes.set(self.context.local_qpn(), None);
         self.state.store(QpState::RESET.0, Ordering::Relaxed);
     }
 }

@@ -15,6 +15,8 @@ struct Request {
     id: AtomicU64,
     /// How many requests have completed once this one has.
     count: AtomicU32,
+    /// How many bytes a receive can take.
+    room: AtomicU32,
 }
 
 /// What a work queue's poster shares with its CQ's poller, out of the card's reach.
@@ -107,16 +109,9 @@ impl Requests {
         self.open.load(Ordering::Acquire).then_some(full)
     }
 
-    /// Returns a function that remembers the request at a position, for which there is room.
     #[inline(always)]
-    pub fn recorder(&self) -> impl Fn(u32, u64) {
-        let slots = self.slots.as_slice();
-        move |position, id| {
-            if let Some(request) = slots.get(position as usize & slots.len().wrapping_sub(1)) {
-                request.id.store(id, Ordering::Relaxed);
-                request.count.store(position.wrapping_add(1), Ordering::Release);
-            }
-        }
+    pub fn recorder(&self) -> Recorder<'_> {
+        Recorder(&self.slots)
     }
 
     #[inline(always)]
@@ -126,6 +121,24 @@ impl Requests {
             slots: &self.slots,
             qpn: self.qpn(),
             completed: self.completed(),
+        }
+    }
+}
+
+/// The poster's view of [`Requests`].
+#[derive(Clone, Copy)]
+pub struct Recorder<'a>(&'a [Request]);
+
+impl Recorder<'_> {
+    /// Remembers the request at a position, before the card can learn of it. A receive has `room`.
+    #[inline(always)]
+    pub fn remember(self, position: u32, id: u64, room: Option<u32>) {
+        if let Some(request) = self.0.get(position as usize & self.0.len().wrapping_sub(1)) {
+            request.id.store(id, Ordering::Relaxed);
+            if let Some(room) = room {
+                request.room.store(room, Ordering::Relaxed);
+            }
+            request.count.store(position.wrapping_add(1), Ordering::Release);
         }
     }
 }
@@ -144,17 +157,29 @@ impl Completing<'_> {
         self.requests.wire_qpn
     }
 
-    /// Frees the request at a WQE address that the card gave, and the unsignaled ones before it.
-    /// Returns its identifier, unless no such request is outstanding.
+    /// Frees the request at a WQE address that the card gave, and returns its identifier. It must
+    /// be an outstanding send, whose unsignaled predecessors go with it, or the oldest receive, in
+    /// whose room the message `fits`.
     #[inline(always)]
-    pub fn complete(&mut self, qpn: u32, address: u32) -> Option<u64> {
+    pub fn complete(
+        &mut self,
+        send: bool,
+        qpn: u32,
+        address: u32,
+        fits: impl FnOnce(u32) -> bool,
+    ) -> Option<u64> {
         if qpn != self.qpn {
             return None;
         }
         let index = address.wrapping_sub(self.requests.base) >> self.requests.log_stride;
         let request = self.slots.get(index as usize)?;
         let count = request.count.load(Ordering::Acquire);
-        (self.completed.wrapping_sub(count).cast_signed() < 0).then(|| {
+        let valid = if send {
+            self.completed.wrapping_sub(count).cast_signed() < 0
+        } else {
+            count == self.completed.wrapping_add(1) && fits(request.room.load(Ordering::Relaxed))
+        };
+        valid.then(|| {
             self.completed = count;
             request.id.load(Ordering::Relaxed)
         })

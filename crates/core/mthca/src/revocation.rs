@@ -4,18 +4,12 @@
 //! block, so a thread issues that one, once for all the keys that are waiting by then.
 
 use alloc::collections::VecDeque;
-use core::{
-    sync::atomic::{AtomicU8, Ordering},
-    time::Duration,
-};
+use core::sync::atomic::{AtomicU8, Ordering};
 
 use ibbus::{Passive, Status, verbs::Callback};
 use triomphe::Arc;
 
-use crate::{Platform, Result, card::Card};
-
-/// How long the thread sleeps when nothing wakes it.
-const IDLE: Duration = Duration::from_secs(3600);
+use crate::{IDLE, Platform, Result, card::Card};
 
 // The states of a lease.
 const OVER: u8 = 0;

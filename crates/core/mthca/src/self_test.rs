@@ -1,16 +1,18 @@
 //! Start-up tests of the two paths whose failure would otherwise show only as silence.
 
-use core::{mem, time::Duration};
+use core::time::Duration;
 
 use ibbus::{
     Passive,
-    verbs::{Arm, Completion, QpCapacity, QpChange, QpKind, QpRequest, QpState, Receive, Segment},
+    verbs::{
+        Arm, Completion, NewQp, QpCapacity, QpChange, QpKind, QpRequest, QpState, Receive, Segment,
+    },
 };
 use ribs_infinihost::cmd::{NOP_IMMEDIATE, Opcode};
 use triomphe::Arc;
 
 use crate::{
-    Error, Platform, Result,
+    Device, Error, Platform, Result,
     card::{Card, Held},
     chip::wait_until,
     cmd::Command,
@@ -24,37 +26,31 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Has commands complete by event, and checks that one does.
 pub fn interrupts<P: Platform>(card: &Card<P>, passive: &Passive) -> Result {
-    let tested = card.control(passive, |transaction| {
-        let commands = &mut transaction.resources.commands;
-        commands.by_event = true;
-        let usual = mem::replace(&mut commands.timeout, PATIENCE);
-        let done = commands.run(passive, Command::new(Opcode::NOP, NOP_IMMEDIATE));
-        commands.timeout = usual;
-        done.map(drop)
-    });
-    let eq = &card.events.control;
-    match tested {
-        Err(Error::Timeout(_)) if eq.has_events() => Err(Error::NoInterrupt(eq.delivery)),
-        other => other,
-    }
+    card.control(passive, |transaction| {
+        transaction.resources.commands.by_event = true;
+        transaction.run(Command::new(Opcode::NOP, NOP_IMMEDIATE)).map(drop)
+    })
 }
 
 /// Arms a CQ, which takes a doorbell, and checks that a flushed receive then makes it fire.
 #[inline(never)]
 pub fn doorbells<P: Platform>(card: &Arc<Card<P>>, passive: &Passive) -> Result {
     let (pd, ()) = Card::create(card, passive, |transaction| Ok((transaction.create_pd()?, ())))?;
-    let tested = cq::create(card, passive, 1, None).and_then(|(cq, mut poller, _)| {
-        poller.arm(Arm::NEXT);
-        let tested = flush_a_receive(passive, &pd, &cq, &mut poller);
+    // The queues are used where they lie, as each move would add their size to the frame.
+    let mut made = cq::create(card, passive, 1, None);
+    let tested = match &mut made {
+        Ok((cq, poller, _)) => with_cq(passive, &pd, cq, poller),
+        Err(error) => Err(*error),
+    };
+    if let Ok((cq, ..)) = made {
         cq::destroy(cq, passive);
-        tested
-    });
+    }
     pd.destroy(passive, |_, _| {});
     tested
 }
 
 #[inline(never)]
-fn flush_a_receive<P: Platform>(
+fn with_cq<P: Platform>(
     passive: &Passive,
     pd: &Held<P, Pd>,
     cq: &Cq<P>,
@@ -69,27 +65,47 @@ fn flush_a_receive<P: Platform>(
         inline_bytes: 0,
     };
     let request = QpRequest { kind: QpKind::UD, port: 1, capacity };
-    let (qp, mut queues) = qp::create(passive, pd, [cq; 2], None, &request)?;
-    let flushed = card.control(passive, |transaction| {
+    poller.arm(Arm::NEXT);
+    let mut made = qp::create(passive, pd, [cq; 2], None, &request);
+    let tested = match &mut made {
+        Ok((qp, _)) => {
+            flush_a_receive(passive, qp).and_then(|()| await_event(card, passive, poller))
+        }
+        Err(error) => Err(*error),
+    };
+    if let Ok((qp, _)) = made {
+        qp::destroy(qp, passive);
+    }
+    tested
+}
+
+#[inline(never)]
+fn flush_a_receive<P: Platform>(passive: &Passive, new: &mut NewQp<Device<P>>) -> Result {
+    let NewQp { qp, receives, .. } = new;
+    qp.card.control(passive, |transaction| {
         let change = |state| QpChange { state, ..QpChange::default() };
         qp.object.modify(transaction, &change(QpState::INIT))?;
         let nowhere: &[Segment] = &[];
-        queues.receives.post(&[Receive { id: 0, segments: nowhere.into() }]).status.ok()?;
+        receives.post(&[Receive { id: 0, segments: nowhere.into() }]).status.ok()?;
         qp.object.modify(transaction, &change(QpState::READY_TO_RECEIVE))?;
         qp.object.modify(transaction, &change(QpState::ERROR))
-    });
-    let tested = flushed.and_then(|()| {
-        let eq = &card.events.completions;
-        if wait_until(&*card.chip.platform, passive, PATIENCE, || poller.notifier.has_fired()) {
-            Ok(())
-        } else if eq.has_events() {
-            Err(Error::NoInterrupt(eq.delivery))
-        } else if poller.poll(&mut [Completion::default()]) == 1 {
-            Err(Error::NoDoorbell)
-        } else {
-            Err(Error::NoCompletion)
+    })
+}
+
+#[inline(never)]
+fn await_event<P: Platform>(card: &Card<P>, passive: &Passive, poller: &mut Poller<P>) -> Result {
+    let mut inspected = Ok(());
+    let ended = wait_until(&*card.chip.platform, passive, PATIENCE, || {
+        poller.notifier.has_fired() || {
+            inspected = card.inspect(passive);
+            inspected.is_err()
         }
     });
-    qp::destroy(qp, passive, queues.sends, queues.receives);
-    tested
+    if ended || poller.notifier.has_fired() {
+        inspected
+    } else if poller.poll(&mut [Completion::default()]) == 1 {
+        Err(Error::NoDoorbell)
+    } else {
+        Err(Error::NoCompletion)
+    }
 }

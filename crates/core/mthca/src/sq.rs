@@ -5,7 +5,7 @@ use ibbus::{
     verbs::{Datagram, Posted, SendFlags, SendRequest},
 };
 use ribs_infinihost::{
-    doorbell::{MAX_BATCH, SendDoorbell},
+    doorbell::{MAX_BATCH, SEND, SendDoorbell},
     wqe::{NextSegment, SendOpcode, UNIT, UdSegment},
 };
 
@@ -14,6 +14,7 @@ use crate::{
     connected::Rules,
     memory::{Memory, Ring, Slot},
     mlx::{EXTRA_SEGMENTS, Headers},
+    uar::Doorbell,
     wq::{DATAGRAM_HEAD, NEXT_HEAD, Shape, WorkQueue, chain, data_segment, link},
 };
 
@@ -43,12 +44,14 @@ enum SendRing<P: Platform> {
 
 pub struct SendQueue<P: Platform> {
     pub queue: WorkQueue<P>,
+    doorbell: Doorbell<P>,
     ring: SendRing<P>,
 }
 
 impl<P: Platform> SendQueue<P> {
     pub fn new(
         queue: WorkQueue<P>,
+        doorbell: Doorbell<P>,
         region: &Memory<P>,
         shape: &Shape,
         sender: Sender<P>,
@@ -59,7 +62,7 @@ impl<P: Platform> SendQueue<P> {
             Sender::Special(headers) => SendRing::Special(shape.ring(region)?, headers),
             Sender::Connected(rules) => SendRing::Connected(shape.ring(region)?, rules),
         };
-        Ok(Self { queue, ring })
+        Ok(Self { queue, doorbell, ring })
     }
 
     /// A lone send of one segment gets a copy of the code that has no loops to set up.
@@ -67,7 +70,7 @@ impl<P: Platform> SendQueue<P> {
     pub fn post_datagrams(&mut self, sends: &[Datagram<'_>]) -> Posted {
         match (&self.ring, sends) {
             (SendRing::Datagram(ring), &[one]) if one.segments.get().len() == 1 => {
-                send(&mut self.queue, ring, &[one], write_datagram)
+                send(&mut self.queue, &self.doorbell, ring, &[one], write_datagram)
             }
             _ => self.post_datagram_batch(sends),
         }
@@ -77,7 +80,7 @@ impl<P: Platform> SendQueue<P> {
     fn post_datagram_batch(&mut self, sends: &[Datagram<'_>]) -> Posted {
         match &self.ring {
             SendRing::Datagram(ring) if sends.len() <= MAX_BATCH => {
-                send(&mut self.queue, ring, sends, write_datagram)
+                send(&mut self.queue, &self.doorbell, ring, sends, write_datagram)
             }
             SendRing::Datagram(_) => in_batches(sends, |batch| self.post_datagram_batch(batch)),
             _ => self.post_mads(sends),
@@ -89,7 +92,7 @@ impl<P: Platform> SendQueue<P> {
     fn post_mads(&mut self, sends: &[Datagram<'_>]) -> Posted {
         let SendRing::Special(ring, headers) = &self.ring else { return WRONG_KIND };
         in_batches(sends, |batch| {
-            send(&mut self.queue, ring, batch, |mad, slot, position| {
+            send(&mut self.queue, &self.doorbell, ring, batch, |mad, slot, position| {
                 let units = NEXT_HEAD / UNIT + EXTRA_SEGMENTS as usize;
                 headers.write(mad, slot, position).then(|| written(mad, units))
             })
@@ -102,6 +105,7 @@ impl<P: Platform> SendQueue<P> {
         match (&self.ring, sends) {
             (SendRing::Connected(ring, rules), [one]) if Rules::is_plain(one) => send(
                 &mut self.queue,
+                &self.doorbell,
                 ring,
                 sends,
                 #[inline(always)]
@@ -116,6 +120,7 @@ impl<P: Platform> SendQueue<P> {
         match &self.ring {
             SendRing::Connected(ring, rules) if sends.len() <= MAX_BATCH => send(
                 &mut self.queue,
+                &self.doorbell,
                 ring,
                 sends,
                 #[inline(always)]
@@ -137,6 +142,7 @@ impl<P: Platform> SendQueue<P> {
 #[inline(always)]
 fn send<P: Platform, T, const HEAD: usize>(
     queue: &mut WorkQueue<P>,
+    doorbell: &Doorbell<P>,
     ring: &Ring<P, HEAD>,
     sends: &[T],
     write: impl Fn(&T, Slot<'_, HEAD>, u32) -> Option<Written>,
@@ -147,9 +153,12 @@ fn send<P: Platform, T, const HEAD: usize>(
     let posted = queue.post(
         sends,
         #[inline(always)]
-        |send, position| {
+        |send, position, recorder| {
             let slot = ring.slot(position);
-            let Written { id, opcode, units, fence } = write(send, slot, position)?;
+            let Some(Written { id, opcode, units, fence }) = write(send, slot, position) else {
+                return false;
+            };
+            recorder.remember(position, id, None);
             let next = NextSegment::ZERO
                 .with_next_address(base + ring.offset(position))
                 .with_next_opcode(opcode)
@@ -158,20 +167,20 @@ fn send<P: Platform, T, const HEAD: usize>(
                 .with_next_size(units as u8);
             previous.publish::<0>(link(next));
             previous = slot;
-            Some(id)
+            true
         },
     );
     if posted.count > 0 {
         // Reading the first link back costs less than telling the first send apart in the loop.
         let first: NextSegment = before.read::<0, _>();
-        queue.ring(
-            SendDoorbell::ZERO
-                .with_count(posted.count as u8)
-                .with_counter(start as u16)
-                .with_fence(first.next_fence())
-                .with_opcode(first.next_opcode())
-                .with_size(first.next_size()),
-        );
+        let announcement = SendDoorbell::ZERO
+            .with_qpn(queue.requests.qpn())
+            .with_count(posted.count as u8)
+            .with_counter(start as u16)
+            .with_fence(first.next_fence())
+            .with_opcode(first.next_opcode())
+            .with_size(first.next_size());
+        doorbell.ring(SEND, announcement.0);
     }
     posted
 }

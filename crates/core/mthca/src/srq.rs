@@ -18,13 +18,14 @@ use triomphe::Arc;
 use crate::{
     Platform, Result,
     card::{Card, Held},
+    chip::Chip,
     cmd::Command,
     memory::Ring,
     mr::Pd,
     profile::{Pool, Table},
     require, shared,
     transaction::Claim,
-    uar::{Doorbells, Record},
+    uar::Record,
     wq::{NEXT_HEAD, Shape, link, write_receive},
 };
 
@@ -33,6 +34,8 @@ const END: u32 = u32::MAX;
 
 struct Place {
     id: AtomicU64,
+    /// How many bytes the receive can take.
+    room: AtomicU32,
     posted: AtomicBool,
     next_free: AtomicU32,
 }
@@ -53,6 +56,7 @@ impl Places {
         all.try_reserve_exact(shape.slots as usize)?;
         all.extend((1..shape.slots).chain([END]).map(|next| Place {
             id: AtomicU64::new(0),
+            room: AtomicU32::new(0),
             posted: AtomicBool::new(false),
             next_free: AtomicU32::new(next),
         }));
@@ -64,18 +68,18 @@ impl Places {
         })
     }
 
-    /// Frees the receive at a WQE address that the card gave, and returns its identifier, unless
-    /// no such receive is outstanding.
-    pub fn complete(&self, address: u32) -> Option<u64> {
+    /// Frees the receive at a WQE address that the card gave, and returns its identifier and room,
+    /// unless no such receive is outstanding.
+    pub fn complete(&self, address: u32) -> Option<(u64, u32)> {
         let index = address >> self.log_stride;
         let place = self.all.get(index as usize)?;
         place.posted.swap(false, Ordering::Acquire).then(|| {
-            let id = place.id.load(Ordering::Relaxed);
+            let receive = (place.id.load(Ordering::Relaxed), place.room.load(Ordering::Relaxed));
             _ = self.freed.fetch_update(Ordering::Release, Ordering::Relaxed, |first| {
                 place.next_free.store(first, Ordering::Relaxed);
                 Some(index)
             });
-            id
+            receive
         })
     }
 }
@@ -91,12 +95,12 @@ pub struct SharedQueue<P: Platform> {
     free: u32,
     posted: u16,
     record: Record<P>,
-    doorbells: Doorbells<P>,
+    chip: Arc<Chip<P>>,
 }
 
 impl<P: Platform> SharedQueue<P> {
     pub fn post(&mut self, receives: &[Receive<'_>]) -> Posted {
-        if !self.doorbells.are_connected() {
+        if !self.chip.is_alive() {
             return Posted { count: 0, status: Status::LOST };
         }
         let mut count = 0;
@@ -114,12 +118,11 @@ impl<P: Platform> SharedQueue<P> {
         let place = |index: u32| self.places.all.get(index as usize).ok_or(Status::QUEUE_FULL);
         let (this, next) = (place(self.head)?, place(self.free)?);
         let slot = self.ring.slot(self.head);
-        if !write_receive(receive, slot) {
-            return Err(Status::INVALID_PARAMETER);
-        }
+        let room = write_receive(receive, slot).ok_or(Status::INVALID_PARAMETER)?;
         let address = self.ring.offset(self.free);
         slot.publish::<0>(link(NextSegment::ZERO.with_next_address(address).with_next_valid(true)));
         this.id.store(receive.id, Ordering::Relaxed);
+        this.room.store(room, Ordering::Relaxed);
         this.posted.store(true, Ordering::Release);
         (self.head, self.free) = (self.free, next.next_free.load(Ordering::Relaxed));
         Ok(())
@@ -155,12 +158,12 @@ pub fn create<P: Platform>(
             .with_record(record.index)
             .with_log_stride(shape.log_stride())
             .with_uar(card.limits.uar)
-            .with_event_eqn(card.events.control.number)
+            .with_event_eqn(card.limits.first_eq)
             .with_pd(pd.object.number);
+        transaction.expect_events(Pool::Srq, number)?;
         transaction.send(Command::new(Opcode::SW2HW_SRQ, number), &context.0)?;
         transaction.claim(Claim::Undo(Command::new(Opcode::HW2SW_SRQ, number).with_output()))?;
 
-        let doorbells = card.doorbells.clone();
         let queue = SharedQueue {
             places: places.clone(),
             ring,
@@ -168,7 +171,7 @@ pub fn create<P: Platform>(
             free: 1,
             posted: 0,
             record,
-            doorbells,
+            chip: card.chip.clone(),
         };
         let capacity = SrqCapacity { receives: shape.slots - 1, segments };
         Ok((places, (queue, SrqInfo { number, capacity })))

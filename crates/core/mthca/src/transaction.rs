@@ -4,20 +4,21 @@
 //! destroys the object, whether it was finished or failed half way. The card's own start-up works
 //! the same way, so there is no separate code for tearing it down.
 
-use alloc::vec::Vec;
+use alloc::{boxed::Box, vec::Vec};
 use core::{mem, ops::Range};
 
 use ibbus::Passive;
 
 use crate::{
-    Platform, Result,
+    Platform, Result, boxed,
     cmd::{Command, Commands},
+    flush::Flushes,
     icm::Icm,
     mcg::Groups,
     memory::Memory,
     profile::{Limits, Pool},
     ranges::Ranges,
-    uar::Record,
+    uar::{Doorbell, Record, Uar},
 };
 
 /// Everything that the driver has lent to the firmware or got from it.
@@ -27,6 +28,8 @@ pub struct Resources<P: Platform> {
     pub pools: [Ranges; Pool::COUNT],
     pub icm: Icm<P>,
     pub groups: Groups,
+    pub uar: Uar<P>,
+    pub flushes: Flushes<P>,
     /// A bit for each special QP that exists.
     pub special_qps: u8,
     /// The top bits of the last QP's number.
@@ -35,6 +38,8 @@ pub struct Resources<P: Platform> {
     pub key_tags: Vec<u8>,
     /// What lasts until the card stops.
     pub own: Claims<P>,
+    /// Whether the card has been reset since it was halted.
+    was_reset: bool,
 }
 
 pub enum Claim<P: Platform> {
@@ -43,13 +48,18 @@ pub enum Claim<P: Platform> {
     /// A share of the ICM chunk at this address.
     Chunk(u64),
     Record(Record<P>),
+    Doorbell(Doorbell<P>),
+    /// Events may be about this object.
+    Subject(Pool, u32),
+    /// This QP's place among the [`Flushes`].
+    Receives(u32),
     /// Memory that the card uses until the claims after this one are released.
     Memory(Memory<P>),
     /// The command that undoes one that succeeded.
     Undo(Command),
 }
 
-/// Dropping claims instead of releasing them is right only once the card is halted.
+/// Dropping claims instead of releasing them is right only once the card is stopped.
 pub type Claims<P> = Vec<Claim<P>>;
 
 /// Exclusive use of the firmware. Modules add the steps for their own objects.
@@ -60,17 +70,33 @@ pub struct Transaction<'a, P: Platform> {
 }
 
 impl<P: Platform> Resources<P> {
-    pub fn new(commands: Commands<P>) -> Self {
-        Self {
+    #[inline(never)]
+    pub fn new(commands: Commands<P>) -> Result<Box<Self>> {
+        boxed(Self {
             commands,
             limits: Limits::default(),
             pools: Default::default(),
             icm: Icm::default(),
             groups: Groups::default(),
+            uar: Uar::new(),
+            flushes: Flushes::new(),
             special_qps: 0,
             qp_tag: 0,
             key_tags: Vec::new(),
             own: Vec::new(),
+            was_reset: false,
+        })
+    }
+
+    /// Resets a card that has been halted, once. Its firmware still has the addresses of its memory,
+    /// and the system may allow DMA again at any time, so this comes before anything is freed.
+    pub fn reset_if_halted(&mut self, passive: &Passive) {
+        let Commands { chip, registers, .. } = &self.commands;
+        if !chip.is_alive() && !mem::replace(&mut self.was_reset, true) {
+            self.uar.close(&*chip.platform, passive);
+            if let Err(cause) = registers.reset(&chip.platform, passive) {
+                log::info!("not resetting the card: {cause}");
+            }
         }
     }
 
@@ -96,21 +122,26 @@ impl<P: Platform> Resources<P> {
 
 impl<P: Platform> Transaction<'_, P> {
     pub fn run(&mut self, command: Command) -> Result<u64> {
-        self.resources.commands.run(self.passive, command)
+        let done = self.resources.commands.run(self.passive, command);
+        done.inspect_err(|_| self.resources.reset_if_halted(self.passive))
     }
 
     pub fn send(&mut self, command: Command, input: &[u8]) -> Result<u64> {
-        self.resources.commands.send(self.passive, command, input)
+        let done = self.resources.commands.send(self.passive, command, input);
+        done.inspect_err(|_| self.resources.reset_if_halted(self.passive))
     }
 
+    /// Runs a command that answers in a mailbox.
     pub fn query<T: zerocopy::FromBytes>(&mut self, command: Command) -> Result<T> {
-        self.resources.commands.query(self.passive, command)
+        self.run(command.with_output())?;
+        self.resources.commands.output()
     }
 
     /// Runs a command that makes the card let go of something. If it will not, it is halted.
     pub fn insist(&mut self, command: Command) {
         if let Err(cause) = self.run(command) {
             self.resources.commands.chip.fail(cause);
+            self.resources.reset_if_halted(self.passive);
         }
     }
 
@@ -141,6 +172,12 @@ impl<P: Platform> Transaction<'_, P> {
         Ok(run.start)
     }
 
+    /// Lets events be about an object that the card is about to get.
+    pub fn expect_events(&mut self, pool: Pool, number: u32) -> Result {
+        self.resources.commands.chip.add_subject((pool, number))?;
+        self.claim(Claim::Subject(pool, number))
+    }
+
     /// Zeroed memory that nothing claims yet.
     pub fn allocate(&self, length: usize) -> Result<Memory<P>> {
         Memory::new(&*self.resources.commands.chip.platform, self.passive, length)
@@ -150,12 +187,18 @@ impl<P: Platform> Transaction<'_, P> {
         &mut self,
         claims: impl IntoIterator<IntoIter: DoubleEndedIterator<Item = Claim<P>>>,
     ) {
+        self.resources.reset_if_halted(self.passive);
         for claim in claims.into_iter().rev() {
             match claim {
                 Claim::Numbers(pool, run) => pool.of(&mut self.resources.pools).give(run),
                 Claim::SpecialQp(index) => self.resources.special_qps &= !(1 << index),
                 Claim::Chunk(address) => self.release_chunk(address),
                 Claim::Record(record) => record.clear(),
+                Claim::Doorbell(doorbell) => self.resources.uar.take_back(&doorbell),
+                Claim::Subject(pool, number) => {
+                    self.resources.commands.chip.remove_subject((pool, number));
+                }
+                Claim::Receives(qpn) => self.resources.flushes.remove(qpn),
                 Claim::Memory(memory) => drop(memory),
                 Claim::Undo(command) => self.insist(command),
             }

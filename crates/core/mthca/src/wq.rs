@@ -4,17 +4,15 @@ use ibbus::{
     Status,
     verbs::{Posted, Receive, Segment},
 };
-use ribs_infinihost::{
-    doorbell::{self, SendDoorbell},
-    wqe::{ALIGNMENT, DataSegment, END_OF_LIST, NextSegment, UNIT, UdSegment},
-};
+use ribs_infinihost::wqe::{ALIGNMENT, DataSegment, END_OF_LIST, NextSegment, UNIT, UdSegment};
 use triomphe::Arc;
 
 use crate::{
     Platform, Result,
+    chip::Chip,
     memory::{Memory, Ring, Slot},
-    requests::Requests,
-    uar::{Doorbells, Record},
+    requests::{Recorder, Requests},
+    uar::Record,
 };
 
 /// What precedes the data segments of a receive, or of a special QP's send.
@@ -93,27 +91,27 @@ pub struct WorkQueue<P: Platform> {
     /// How many requests have ever been posted.
     pub posted: u32,
     record: Record<P>,
-    doorbells: Doorbells<P>,
+    chip: Arc<Chip<P>>,
 }
 
 impl<P: Platform> WorkQueue<P> {
-    pub fn new(requests: Arc<Requests>, record: Record<P>, doorbells: Doorbells<P>) -> Self {
-        Self { requests, posted: 0, record, doorbells }
+    pub fn new(requests: Arc<Requests>, record: Record<P>, chip: Arc<Chip<P>>) -> Self {
+        Self { requests, posted: 0, record, chip }
     }
 
-    /// Has `write` put each of `batch` into the WQE at its position, until one is refused, and
-    /// updates the doorbell record. `write` returns the request's identifier.
+    /// Has `write` put each of `batch` into the WQE at its position and remember it, until it
+    /// refuses one, and updates the doorbell record.
     #[inline(always)]
     pub fn post<T>(
         &mut self,
         batch: &[T],
-        mut write: impl FnMut(&T, u32) -> Option<u64>,
+        mut write: impl FnMut(&T, u32, Recorder<'_>) -> bool,
     ) -> Posted {
-        if !self.doorbells.are_connected() {
+        if !self.chip.is_alive() {
             return Posted { count: 0, status: Status::LOST };
         }
         let (requests, start) = (&*self.requests, self.posted);
-        let remember = requests.recorder();
+        let recorder = requests.recorder();
         let Some(full) = requests.limit() else {
             return Posted { count: 0, status: Status::INVALID_STATE };
         };
@@ -123,22 +121,15 @@ impl<P: Platform> WorkQueue<P> {
                 status = Status::QUEUE_FULL;
                 break;
             }
-            let Some(id) = write(item, position) else {
+            if !write(item, position, recorder) {
                 status = Status::INVALID_PARAMETER;
                 break;
-            };
-            remember(position, id);
+            }
             position = position.wrapping_add(1);
         }
         self.record.set_counter(position & 0xffff);
         self.posted = position;
         Posted { count: position.wrapping_sub(start), status }
-    }
-
-    /// Tells the card of sends that have been posted.
-    #[inline(always)]
-    pub fn ring(&self, announcement: SendDoorbell) {
-        self.doorbells.ring(doorbell::SEND, announcement.with_qpn(self.requests.qpn()).0);
     }
 
     /// Starts afresh, once the card has forgotten the queue.
@@ -210,19 +201,24 @@ impl<P: Platform> ReceiveQueue<P> {
         self.queue.post(
             receives,
             #[inline(always)]
-            |receive, position| {
-                write_receive(receive, self.ring.slot(position)).then_some(receive.id)
+            |receive, position, recorder| {
+                let room = write_receive(receive, self.ring.slot(position));
+                room.map(|room| recorder.remember(position, receive.id, Some(room))).is_some()
             },
         )
     }
 }
 
-/// Fills in a WQE's scatter list, unless it is too long.
+/// Fills in a WQE's scatter list and returns how many bytes it takes, unless the list is too long.
 #[inline(always)]
-pub fn write_receive(receive: &Receive<'_>, slot: Slot<'_, NEXT_HEAD>) -> bool {
+pub fn write_receive(receive: &Receive<'_>, slot: Slot<'_, NEXT_HEAD>) -> Option<u32> {
     let segments = receive.segments.get();
     slot.set_segment(segments.len(), end_of_list());
-    slot.fill(0, segments, data_segment)
+    let room = match segments {
+        [only] => only.length,
+        _ => segments.iter().fold(0, |room, segment| segment.length.saturating_add(room)),
+    };
+    slot.fill(0, segments, data_segment).then_some(room)
 }
 
 #[inline(always)]

@@ -199,6 +199,18 @@ fn issue<T, I>(made: Result<(T, I)>, out: &mut Created<I>, destroy: impl FnOnce(
     issued.into()
 }
 
+/// Out of line, so that its copies of a QP are not on the stack while the provider makes one.
+#[inline(never)]
+fn issue_qp<P: Provider>(
+    made: Result<(NewQp<P>, QpInfo)>,
+    (hca, passive, request): (&P, &Passive, &QpRequest),
+    out: &mut Created<QpInfo>,
+) -> Status {
+    let guid = hca.query_hca().node_guid;
+    let made = made.map(|(qp, info)| (Listed::new(qp, guid, QpFacts::new(request, info)), info));
+    issue(made, out, |qp| hca.destroy_qp(passive, qp.object))
+}
+
 /// As [`issue`], for an object that comes with no information.
 fn issue_handle<T>(made: Result<T>, out: &mut Handle, destroy: impl FnOnce(T)) -> Status {
     let mut created = Created::default();
@@ -320,10 +332,11 @@ entry_points! {
         let (hca, passive) = (&*hca.cast::<P>(), &Passive::assume());
         let [send_cq, receive_cq] = [send_cq, receive_cq].map(|cq| &(*cq.cast::<NewCq<P>>()).cq);
         let srq = (!srq.is_null()).then(|| &(*srq.cast::<NewSrq<P>>()).srq);
-        let made = hca.create_qp(passive, &*pd.cast(), send_cq, receive_cq, srq, request);
-        let guid = hca.query_hca().node_guid;
-        let made = made.map(|(qp, info)| (Listed::new(qp, guid, QpFacts::new(request, info)), info));
-        let status = issue(made, out, |qp| hca.destroy_qp(passive, qp.object));
+        let status = issue_qp(
+            hca.create_qp(passive, &*pd.cast(), send_cq, receive_cq, srq, request),
+            (hca, passive, request),
+            out,
+        );
         status.ok().map(|()| ListedQp::<P>::list(out.handle, &QPS)).into()
     }
 

@@ -264,6 +264,33 @@ impl Kernel {
         *self.statistics.borrow_mut().calls.entry(name).or_default() += 1;
         self.require_irql(name, irql);
         let used = self.driver_stack();
+        static MOST: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(7000);
+        if used > 7000
+            && self.image_at(site.rip) != ImageId::HOST
+            && self.image(self.image_at(site.rip)).name.contains("mthca")
+            && MOST.fetch_max(used, std::sync::atomic::Ordering::Relaxed) < used
+        {
+            let parts: Vec<_> = self
+                .thread()
+                .frames
+                .borrow()
+                .windows(2)
+                .filter_map(|pair| match *pair {
+                    [Frame::Call { rsp, .. }, Frame::Export { site, name }] => {
+                        Some((rsp.saturating_sub(site.rsp), name))
+                    }
+                    _ => None,
+                })
+                .collect();
+            std::fs::write(
+                "/tmp/card_stack",
+                format!(
+                    "{}STACK {used} {parts:?}\n",
+                    std::fs::read_to_string("/tmp/card_stack").unwrap_or_default()
+                ),
+            )
+            .unwrap();
+        }
         if used > DRIVER_STACK {
             let rule = format!("drivers use {used} bytes of stack, and may use {DRIVER_STACK}");
             self.bug_check(UNEXPECTED_KERNEL_MODE_TRAP, rule);

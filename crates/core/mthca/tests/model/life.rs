@@ -8,10 +8,14 @@ use ribs_infinihost::{
     query::DevLim,
     regs::CatastrophicKind,
 };
-use ribs_mthca::{Device, Error};
+use ribs_mthca::{Device, Error, Keeper};
 use triomphe::Arc;
 
-use crate::machine::{Machine, Rig, boot, machine, passive, run};
+use crate::machine::{Machine, Rig, boot, event_kinds, machine, passive, run};
+
+fn start(device: &Arc<Device<Rig>>) -> Result<Keeper<Rig>, Error> {
+    Keeper::start(device.clone(), &passive())
+}
 
 fn assert_nothing_is_left(device: Arc<Device<Rig>>) {
     drop(device);
@@ -23,20 +27,16 @@ fn assert_nothing_is_left(device: Arc<Device<Rig>>) {
 fn cycle(prepare: impl FnOnce(&mut Machine)) -> Result<(), Error> {
     let device = boot(1, 2, |_| {});
     machine(prepare);
-    let started = device.start(&passive()).map(|running| running.stop(&passive()));
+    let started = start(&device).map(|running| running.stop(&passive()));
     assert_nothing_is_left(device);
     started
-}
-
-fn event_kinds() -> Vec<EventKind> {
-    machine(|machine| machine.events.iter().map(|event| event.kind).collect())
 }
 
 #[test]
 fn either_card_starts_with_any_interrupts_and_winds_down_without_a_reset() {
     for (ports, messages) in [(1, 0), (1, 1), (2, 0), (2, 2), (2, 32)] {
         let device = boot(ports, messages, |_| {});
-        let running = device.start(&passive()).unwrap();
+        let running = start(&device).unwrap();
         assert_eq!(device.query_hca().ports, ports.into());
         assert!(machine(|machine| machine.bus.bytes_allocated()) < 10 << 20);
         assert_eq!(machine(|machine| machine.bus.largest_buffer()), 64 << 10);
@@ -104,25 +104,64 @@ fn limits_that_make_no_sense_are_refused() {
     for spoil in nonsense {
         let device =
             boot(1, 2, |config| config.limits = spoil(config.limits).with_log_uar_bar_megabytes(3));
-        assert!(matches!(device.start(&passive()), Err(Error::Unusable(_))));
+        assert!(matches!(start(&device), Err(Error::Unusable(_))));
         assert_nothing_is_left(device);
     }
 }
 
 #[test]
-fn a_catastrophic_error_stops_dma_and_the_next_start_restores_the_card() {
-    let device = boot(2, 2, |_| {});
-    let running = device.start(&passive()).unwrap();
-    machine(|m| m.probe.inject(|faults| faults.catastrophe = Some(CatastrophicKind::PARITY)));
-    run(Duration::from_millis(1), || false);
-    assert!(!machine(Machine::may_do_dma));
-    assert_eq!(event_kinds(), [EventKind::LOST]);
-    assert_eq!(device.alloc_pd(&passive()).err(), Some(Status::LOST));
+fn a_failed_card_stops_at_once_and_is_reset_before_any_of_its_memory_is_freed() {
+    let resets = || machine(|machine| machine.probe.counters()).resets;
+    let frees: [fn(&Device<Rig>, &dyn Fn()); 2] = [
+        |device, fail| {
+            let (buffer, _) = device.alloc_dma(&passive(), 1).unwrap();
+            fail();
+            device.free_dma(&passive(), buffer);
+        },
+        |device, fail| {
+            let (pd, _) = device.alloc_pd(&passive()).unwrap();
+            fail();
+            device.free_pd(&passive(), pd);
+        },
+    ];
+    for free in frees {
+        let device = boot(2, 2, |_| {});
+        let keeper = start(&device).unwrap();
+        free(&device, &|| {
+            machine(|m| m.probe.inject(|it| it.catastrophe = Some(CatastrophicKind::PARITY)));
+            run(Duration::from_millis(1), || false);
+            assert!(!machine(Machine::may_do_dma));
+            assert_eq!((event_kinds(), resets()), (vec![EventKind::LOST], 1));
+        });
+        assert_eq!(resets(), 2);
+        assert_eq!(device.alloc_pd(&passive()).err(), Some(Status::LOST));
 
-    running.stop(&passive());
-    let running = device.start(&passive()).unwrap();
-    assert_eq!(event_kinds(), [EventKind::LOST, EventKind::RESTORED]);
-    device.free_pd(&passive(), device.alloc_pd(&passive()).unwrap().0);
-    running.stop(&passive());
-    assert_nothing_is_left(device);
+        assert_eq!(keeper.tend(&passive()), Duration::ZERO);
+        assert_eq!(machine(|machine| machine.bus.bytes_allocated()), 0);
+        keeper.tend(&passive());
+        assert_eq!(event_kinds(), [EventKind::LOST, EventKind::RESTORED]);
+        keeper.stop(&passive());
+        assert_nothing_is_left(device);
+    }
+}
+
+#[test]
+fn a_card_that_keeps_failing_is_given_up_unless_it_works_for_a_while_in_between() {
+    for (seconds, lives) in [(1, 10), (30, 12)] {
+        let device = boot(1, 2, |_| {});
+        let keeper = start(&device).unwrap();
+        for _ in 0..12 {
+            run(Duration::from_secs(seconds), || false);
+            machine(|machine| machine.probe.inject(|faults| faults.eq_overflow = true));
+            run(Duration::from_millis(1), || false);
+            run(keeper.tend(&passive()), || false);
+            keeper.tend(&passive());
+        }
+        assert_eq!(
+            event_kinds().iter().filter(|&&kind| kind == EventKind::RESTORED).count(),
+            lives
+        );
+        keeper.stop(&passive());
+        assert_nothing_is_left(device);
+    }
 }

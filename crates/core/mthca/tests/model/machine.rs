@@ -17,7 +17,7 @@ use std::{
 };
 
 use ibbus::{
-    Event, Handle, InterfaceHeader, Passive, Result, Status,
+    Event, EventKind, Handle, InterfaceHeader, Passive, Result, Status,
     lower::{ClInterface, HcaRegistration, RegisteredHca, Registration},
     verbs::{Callback, Direction, DmaAddresses, Segment},
 };
@@ -51,6 +51,9 @@ pub struct Bus {
     next_address: u64,
     messages: Vec<u32>,
     intx: bool,
+    last_write: u64,
+    /// Takes the place of the EQE that the next message announces.
+    pub next_event: Option<[u8; 32]>,
 }
 
 impl Bus {
@@ -65,6 +68,18 @@ impl Bus {
     /// The address of the buffer that was allocated last.
     pub fn newest(&self) -> u64 {
         *self.buffers.keys().last().unwrap()
+    }
+
+    /// The address of 8 aligned bytes that `wanted` accepts.
+    pub fn find(&mut self, wanted: impl Fn([u8; 8]) -> bool) -> Option<u64> {
+        let spans: Vec<_> =
+            self.buffers.iter().map(|(&at, it)| (at, it.len() * PAGE_SIZE)).collect();
+        let mut words =
+            spans.into_iter().rev().flat_map(|(at, length)| (at..).step_by(8).take(length / 8));
+        words.find(|&address| {
+            let mut word = [0; 8];
+            self.dma_read(address, &mut word).is_ok() && wanted(word)
+        })
     }
 
     fn memory(&self, address: u64, length: usize) -> *mut u8 {
@@ -85,10 +100,14 @@ impl Host for Bus {
     fn dma_write(&mut self, address: u64, data: &[u8]) -> std::result::Result<(), DmaFault> {
         // SAFETY: the bytes are in a live buffer.
         unsafe { self.memory(address, data.len()).copy_from(data.as_ptr(), data.len()) };
+        self.last_write = address;
         Ok(())
     }
 
     fn send_message(&mut self, _: u64, data: u32) {
+        if let Some(event) = self.next_event.take() {
+            self.dma_write(self.last_write & !31, &event).unwrap();
+        }
         self.messages.push(data);
     }
 
@@ -106,6 +125,8 @@ pub struct Machine {
     pub buffers_left: usize,
     /// How many more registers can be written before the card is pulled out.
     pub writes_left: usize,
+    /// Unique while no registers are mapped.
+    pub mappings: Arc<()>,
     card: Hca,
     fabric: Fabric,
     granted: u32,
@@ -119,6 +140,10 @@ thread_local! {
 
 pub fn machine<R>(body: impl FnOnce(&mut Machine) -> R) -> R {
     MACHINE.with_borrow_mut(|machine| body(machine.as_mut().unwrap()))
+}
+
+pub fn event_kinds() -> Vec<EventKind> {
+    machine(|machine| machine.events.iter().map(|event| event.kind).collect())
 }
 
 pub fn passive() -> Passive {
@@ -152,6 +177,7 @@ pub fn boot(ports: u8, granted: u32, configure: impl FnOnce(&mut Config)) -> Arc
         clock,
         buffers_left: usize::MAX,
         writes_left: usize::MAX,
+        mappings: Arc::new(()),
         card,
         fabric,
         granted,
@@ -220,11 +246,16 @@ impl Machine {
         self.writes_left > 0
     }
 
-    fn write(&mut self, &(bar, start): &(u8, u64), offset: u64, bytes: &[u8]) {
+    fn write(&mut self, &(bar, start, _): &Registers, offset: u64, bytes: &[u8]) {
         if self.is_present() {
             self.writes_left -= 1;
             self.card.bar_write(&mut self.bus, bar, start + offset, bytes).unwrap();
         }
+    }
+
+    fn awaits_reset(&mut self) -> bool {
+        let counters = self.probe.counters();
+        self.is_present() && counters.catastrophes > 0 && counters.resets < 2
     }
 
     pub fn may_do_dma(&mut self) -> bool {
@@ -233,6 +264,9 @@ impl Machine {
         self.is_present() && command[0] & 4 != 0
     }
 }
+
+/// A BAR, an offset in it, and a share of [`Machine::mappings`].
+type Registers = (u8, u64, Arc<()>);
 
 pub struct Rig;
 
@@ -262,8 +296,7 @@ impl Platform for Rig {
 }
 
 impl Pci for Rig {
-    /// A BAR and an offset in it.
-    type Registers = (u8, u64);
+    type Registers = Registers;
 
     fn read_config(&self, offset: u16) -> u32 {
         let mut bytes = [0xff; 4];
@@ -275,11 +308,11 @@ impl Pci for Rig {
         machine(|m| m.is_present().then(|| m.card.config_write(&mut m.bus, offset, bytes)));
     }
 
-    fn map_registers(&self, _: &Passive, bar: u8, range: Range<u64>) -> Result<(u8, u64)> {
-        Ok((bar, range.start))
+    fn map_registers(&self, _: &Passive, bar: u8, range: Range<u64>) -> Result<Registers> {
+        Ok((bar, range.start, machine(|machine| machine.mappings.clone())))
     }
 
-    fn read32(&(bar, start): &(u8, u64), offset: u64) -> u32 {
+    fn read32(&(bar, start, _): &Registers, offset: u64) -> u32 {
         let mut bytes = [0xff; 4];
         machine(|m| {
             m.is_present().then(|| m.card.bar_read(bar, start + offset, &mut bytes).unwrap())
@@ -287,11 +320,11 @@ impl Pci for Rig {
         u32::from_le_bytes(bytes)
     }
 
-    fn write32(registers: &(u8, u64), offset: u64, value: u32) {
+    fn write32(registers: &Registers, offset: u64, value: u32) {
         machine(|machine| machine.write(registers, offset, &value.to_le_bytes()));
     }
 
-    fn write64(registers: &(u8, u64), offset: u64, value: u64) {
+    fn write64(registers: &Registers, offset: u64, value: u64) {
         machine(|machine| machine.write(registers, offset, &value.to_le_bytes()));
     }
 }
@@ -301,6 +334,7 @@ pub struct Buffer(u64);
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        assert!(!machine(Machine::awaits_reset), "memory is freed before a failed card's reset");
         let pages = machine(|machine| machine.bus.buffers.remove(&self.0)).unwrap();
         // SAFETY: `allocate` leaked this box.
         drop(unsafe { Box::from_raw(pages) });
@@ -363,7 +397,7 @@ impl Threads for Rig {
     type SpinLock<T: Send> = Mutex<T>;
     type Mutex<T: Send> = Mutex<T>;
     type Signal = AtomicBool;
-    /// It never gets a turn, so the conformance suite is what tests revocation.
+    /// It never gets a turn, so revocation is tested on the shipped image, and tests tend the card.
     type Thread = ();
 
     fn spawn(_: &Passive, _: impl FnOnce(&Passive) + Send + 'static) -> Result {

@@ -3,4 +3,5 @@
 
 mod life;
 mod machine;
+mod properties;
 mod queues;

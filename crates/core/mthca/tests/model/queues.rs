@@ -12,36 +12,40 @@ use ibbus::{
         SendFlags, SendQueue,
     },
 };
-use ribs_infinihost::cq::{Cqe, RECEIVE_ERROR, Syndrome};
+use ribs_infinihost::{
+    cq::{Cqe, RECEIVE_ERROR, Syndrome},
+    doorbell::{Record, RecordType},
+};
+use ribs_mthca::Keeper;
 use ribs_sim_base::pci::Host;
 
-use crate::machine::{boot, machine, passive, register, run};
+use crate::machine::{Rig, boot, event_kinds, machine, passive, register, run};
 
 const NOTHING: &[Segment] = &[];
+/// How many bytes each receive takes.
+pub const ROOM: u32 = 100;
+pub const DEPTH: u32 = 4;
 
-/// Runs `test` with the verbs of a started card, and a way to stop and start it again.
-fn with_card(test: impl FnOnce(&Hca, &mut dyn FnMut())) {
+/// Runs `test` with the verbs of a started card.
+pub fn with_card(test: impl FnOnce(&Hca, &Keeper<Rig>)) {
     let device = boot(1, 2, |_| {});
-    let mut running = device.start(&passive()).ok();
+    let keeper = Keeper::start(device.clone(), &passive()).unwrap();
     let (registration, registered) = register(&device);
-    test(registered.hca(), &mut || {
-        running.take().unwrap().stop(&passive());
-        running = device.start(&passive()).ok();
-    });
-    running.unwrap().stop(&passive());
+    test(registered.hca(), &keeper);
+    keeper.stop(&passive());
     drop((registered, registration, device));
     assert_eq!(machine(|machine| machine.bus.bytes_allocated()), 0);
 }
 
-struct Endpoint {
-    pd: Pd,
-    qp: Qp,
-    sends: SendQueue,
-    receives: ReceiveQueue,
+pub struct Endpoint {
+    pub pd: Pd,
+    pub qp: Qp,
+    pub sends: SendQueue,
+    pub receives: ReceiveQueue,
 }
 
 impl Endpoint {
-    fn new(hca: &Hca, cq: &Cq, depth: u32) -> Self {
+    pub fn new(hca: &Hca, cq: &Cq, depth: u32) -> Self {
         let pd = hca.alloc_pd(&passive()).unwrap();
         let capacity = QpCapacity {
             sends: depth,
@@ -59,12 +63,12 @@ impl Endpoint {
         endpoint
     }
 
-    fn enter(&self, state: QpState) -> ibbus::Result {
+    pub fn enter(&self, state: QpState) -> ibbus::Result {
         self.qp.modify(&passive(), &QpChange { state, ..QpChange::default() })
     }
 
     /// Only the last is signaled.
-    fn send(&mut self, ids: std::ops::Range<u64>) -> Posted {
+    pub fn send(&mut self, ids: std::ops::Range<u64>) -> Posted {
         let vector = AddressVector { port: 1, dlid: 9, ..AddressVector::default() };
         let address = &self.pd.make_address(&vector).unwrap_or_default();
         let sends = ids.clone().map(|id| {
@@ -75,18 +79,19 @@ impl Endpoint {
         unsafe { self.sends.post_datagrams(&sends.collect::<Vec<_>>()) }
     }
 
-    fn receive(&mut self, ids: std::ops::Range<u64>) -> Posted {
-        let receives: Vec<_> = ids.map(|id| Receive { id, segments: NOTHING.into() }).collect();
-        // SAFETY: there are no segments.
+    pub fn receive(&mut self, ids: std::ops::Range<u64>) -> Posted {
+        let nowhere = &[Segment { address: 0, length: ROOM, key: 0 }][..];
+        let receives: Vec<_> = ids.map(|id| Receive { id, segments: nowhere.into() }).collect();
+        // SAFETY: nothing arrives.
         unsafe { self.receives.post(&receives) }
     }
 }
 
-fn new_cq(hca: &Hca, depth: u32) -> Cq {
+pub fn new_cq(hca: &Hca, depth: u32) -> Cq {
     hca.create_cq(&passive(), depth, || {}).unwrap()
 }
 
-fn completions(cq: &mut Cq) -> Vec<Completion> {
+pub fn completions(cq: &mut Cq) -> Vec<Completion> {
     run(Duration::from_millis(5), || false);
     cq.poll(&mut [Completion::default(); 64]).to_vec()
 }
@@ -146,56 +151,104 @@ fn a_destroyed_qps_completions_reach_neither_the_client_nor_its_successor() {
     });
 }
 
-#[test]
-fn nonsense_completions_are_dropped() {
-    with_card(|hca, _| {
+/// A QP with a full receive queue, whose completions the test writes.
+pub struct Forged {
+    pub endpoint: Endpoint,
+    cq: Cq,
+    ring: u64,
+    written: u64,
+}
+
+impl Forged {
+    pub fn new(hca: &Hca) -> Self {
         // The first CQ maps context memory, so that the second's ring is the newest buffer.
         let _first = new_cq(hca, 1);
-        let mut cq = new_cq(hca, 15);
+        let cq = new_cq(hca, 15);
         let ring = machine(|machine| machine.bus.newest());
-        let mut endpoint = Endpoint::new(hca, &cq, 4);
-        assert_eq!(endpoint.receive(100..103).count, 3);
+        let mut endpoint = Endpoint::new(hca, &cq, DEPTH);
+        assert_eq!(endpoint.receive(0..DEPTH.into()).count, DEPTH);
+        Self { endpoint, cq, ring, written: 0 }
+    }
 
-        let receive =
-            |address| Cqe::ZERO.with_qpn(endpoint.qp.info().number).with_wqe_address(address);
-        let entries = [
-            receive(0).with_qpn(0x12_3456),
-            receive(4 * 64),
-            receive(u32::MAX),
-            receive(3 * 64),
-            receive(0).with_send(true),
-            receive(4 * 64).with_send(true),
-            receive(0),
-            receive(0),
-            Cqe([0x7f; 32]),
-            receive(64).with_opcode(RECEIVE_ERROR).with_syndrome(Syndrome(0x77)),
-        ];
-        let write = |index: u64, entry: Cqe| {
-            machine(|machine| machine.bus.dma_write(ring + 32 * index, &entry.0)).unwrap();
-        };
-        (0..).zip(entries).for_each(|(index, entry)| write(index, entry));
-        let outcomes =
-            |cq: &mut Cq| completions(cq).iter().map(|c| (c.id, c.status)).collect::<Vec<_>>();
-        assert_eq!(
-            outcomes(&mut cq),
-            [(100, CompletionStatus::SUCCESS), (101, CompletionStatus::GENERAL)]
-        );
+    pub fn qpn(&self) -> u32 {
+        self.endpoint.qp.info().number
+    }
 
-        // Old firmware puts the ring's last WQE before its first.
-        let erratum =
-            receive(-64i32 as u32).with_opcode(RECEIVE_ERROR).with_syndrome(Syndrome::FLUSHED);
-        assert_eq!(endpoint.receive(103..104).count, 1);
-        write(10, erratum);
-        assert_eq!(outcomes(&mut cq), [(103, CompletionStatus::FLUSHED)]);
+    pub fn complete(&mut self, entry: Cqe) -> Vec<Completion> {
+        machine(|machine| machine.bus.dma_write(self.ring + 32 * self.written, &entry.0)).unwrap();
+        self.written += 1;
+        completions(&mut self.cq)
+    }
+}
+
+#[test]
+fn a_message_may_fill_its_buffer_and_only_a_write_may_exceed_it() {
+    const SEND: u8 = 0x04;
+    const WRITE: u8 = 0x0b;
+    // The second entry finds its QP cached.
+    for (first, second, taken) in [
+        ((SEND, ROOM), (SEND, ROOM), 2),
+        ((WRITE, 1 << 31), (WRITE, 1 << 31), 2),
+        ((SEND, ROOM + 1), (SEND, 0), 0),
+        ((SEND, 0), (SEND, ROOM + 1), 1),
+        ((SEND, 0), (WRITE, u32::MAX), 1),
+    ] {
+        with_card(|hca, _| {
+            let (mut forged, mut lengths) = (Forged::new(hca), Vec::new());
+            for (address, (opcode, length)) in [(0, first), (64, second)] {
+                let entry = Cqe::ZERO.with_qpn(forged.qpn()).with_wqe_address(address);
+                let done = forged.complete(entry.with_opcode(opcode).with_byte_count(length));
+                lengths.extend(done.iter().map(|completion| completion.length));
+            }
+            assert_eq!(lengths, [first.1, second.1][..taken]);
+            assert_eq!(event_kinds().is_empty(), taken == 2);
+        });
+    }
+}
+
+#[test]
+fn old_firmware_may_put_a_rings_last_receive_before_its_first() {
+    with_card(|hca, _| {
+        let mut forged = Forged::new(hca);
+        let flushed = Cqe::ZERO.with_qpn(forged.qpn()).with_opcode(RECEIVE_ERROR);
+        for (id, address) in (0..).zip([0, 64, 128, -64i32]) {
+            let entry = flushed.with_syndrome(Syndrome::FLUSHED).with_wqe_address(address as u32);
+            let done = forged.complete(entry)[0];
+            assert_eq!((done.id, done.status), (id, CompletionStatus::FLUSHED));
+        }
+    });
+}
+
+#[test]
+fn a_receive_that_is_posted_while_its_qp_goes_to_error_is_flushed_too() {
+    with_card(|hca, keeper| {
+        let mut cq = new_cq(hca, 8);
+        let mut endpoint = Endpoint::new(hca, &cq, DEPTH);
+        assert_eq!(endpoint.receive(0..2).count, 2);
+        // The poster's last step, which tells the card of the second, comes after the flush.
+        let record = Record::ZERO.with_record_type(RecordType::RQ).with_counter(2);
+        let record = record.with_number(endpoint.qp.info().number);
+        let address = machine(|machine| machine.bus.find(|word| word == record.0)).unwrap();
+        let count = |n| machine(|m| m.bus.dma_write(address, &record.with_counter(n).0)).unwrap();
+        count(1);
+        endpoint.enter(QpState::ERROR).unwrap();
+        count(2);
+        assert_eq!(ids(&mut cq), [0]);
+        for flushed in [&[1][..], &[]] {
+            keeper.tend(&passive());
+            assert_eq!(ids(&mut cq), flushed);
+        }
     });
 }
 
 #[test]
 fn objects_from_before_a_loss_fail_safely_beside_new_ones() {
-    with_card(|hca, restart| {
+    with_card(|hca, keeper| {
         let mut old_cq = new_cq(hca, 8);
         let mut old = Endpoint::new(hca, &old_cq, 4);
-        restart();
+        keeper.suspend(&passive());
+        assert!(machine(|machine| machine.mappings.is_unique()), "registers are still mapped");
+        keeper.resume(&passive());
         let mut cq = new_cq(hca, 8);
         let mut new = Endpoint::new(hca, &cq, 4);
         assert_eq!(new.qp.info().number, old.qp.info().number);
