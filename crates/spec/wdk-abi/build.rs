@@ -2,13 +2,19 @@
 
 use std::{collections::BTreeMap, env, fs, path::Path};
 
-/// Writes `$OUT_DIR/<name>.rs`, a slice of `(key, value)`; `entry` maps a row's columns to both.
-fn table(name: &str, entry: impl Fn(&[&str]) -> (String, String)) {
+fn rows(name: &str) -> Vec<String> {
     let source = format!("figures/{name}.tsv");
     println!("cargo::rerun-if-changed={source}");
     let text = fs::read_to_string(&source).expect("the figures are part of the crate");
+    text.lines().skip(1).map(String::from).collect()
+}
+
+/// Writes `$OUT_DIR/<name>.rs`, a slice of `(key, value)`; `entry` maps a row's columns to both.
+fn table(name: &str, entry: impl Fn(&[&str]) -> (String, String)) {
+    let later = if name == "constants" { rows("ndis-660") } else { Vec::new() };
+    let lines = rows(name).into_iter().chain(later);
     let rows: BTreeMap<_, _> =
-        text.lines().skip(1).map(|line| entry(&line.split('\t').collect::<Vec<_>>())).collect();
+        lines.map(|line| entry(&line.split('\t').collect::<Vec<_>>())).collect();
     let body: String = rows.iter().map(|(key, value)| format!("({key:?}, {value}),\n")).collect();
     let out = Path::new(&env::var_os("OUT_DIR").expect("set by Cargo")).join(format!("{name}.rs"));
     fs::write(out, format!("&[\n{body}]")).expect("OUT_DIR is writable");

@@ -12,7 +12,7 @@ use ibbus::{
     verbs::{CqHandle, Pd, Qp, QpCapacity, QpChange, QpKind, QpRequest, QpState, Srq, SrqCapacity},
 };
 use ribs_ipoib::{ConnectionAction, ConnectionId};
-use ribs_wdm::{Passive, debug};
+use ribs_wdm::Passive;
 use ribs_wire::ipoib::{ConnectionData, service_id};
 use triomphe::Arc;
 use zerocopy::IntoBytes;
@@ -55,6 +55,7 @@ pub struct Connector {
 }
 
 impl Connector {
+    #[inline(never)]
     pub fn new(
         passive: &Passive,
         port: &Arc<Port>,
@@ -120,9 +121,8 @@ impl Connector {
                     None => return Ok(()),
                 },
             };
-            if let Err(status) = outcome {
-                debug!("connection {} has failed: {status}", id.place());
-                self.port.with(|state, _| state.interface.connections.close(id));
+            if outcome.is_err() {
+                self.port.with(|state, _| state.end_connection(id, outcome));
             }
         }
     }
@@ -153,6 +153,7 @@ impl Connector {
     }
 
     /// Makes a QP in Init, and hands its queues to the data path.
+    #[inline(never)]
     fn create_qp(
         &self,
         passive: &Passive,
@@ -192,6 +193,7 @@ impl Connector {
         self.connections.get(id.place())?.as_ref()
     }
 
+    #[inline(never)]
     fn connect(
         &mut self,
         passive: &Passive,
@@ -224,6 +226,7 @@ impl Connector {
         Ok(())
     }
 
+    #[inline(never)]
     fn accept(&mut self, passive: &Passive, id: ConnectionId, request: Incoming) -> ibbus::Result {
         let qp = self.create_qp(passive, id, self.sizes.accepted, request.info().pkey_index)?;
         let connection = request.accept(passive, id.0, qp, &self.offer())?;

@@ -1,6 +1,6 @@
 //! The adapter's thread, which follows the port and the broadcast group and makes the queues.
 
-use core::{mem, time::Duration};
+use core::{sync::atomic::Ordering, time::Duration};
 
 use ibbus::{
     Status,
@@ -8,21 +8,20 @@ use ibbus::{
     verbs::{Pd, Qp, QpChange, QpKind, QpRequest, QpState},
 };
 use ribs_ipoib::{Attachment, Link, Outage, Request};
-use ribs_ndis::SendStatus;
 use ribs_wdm::{Dispatch, Passive, info, time, warn};
 use ribs_wire::{Gid, ipoib::Mac};
 use triomphe::Arc;
 
 use crate::{
+    complaints::Complaints,
     connector::{Base, Connector},
     multicast,
     port::{Listener, Port},
     settings::{Settings, Sizes},
     state::{Queues, State},
+    watchdog::Watchdog,
 };
 
-/// A send that the HCA sits on for this long, or at most twice as long, has stalled.
-const STALL: Duration = Duration::from_secs(5);
 /// Of requests about the broadcast group. No other request has it.
 pub const BROADCAST_TOKEN: u64 = u64::MAX;
 
@@ -61,10 +60,7 @@ pub struct Control {
     endpoint: Option<Endpoint>,
     /// What the data path, NDIS and the log were last told.
     reported: Option<Result<(Group, Place), Outage>>,
-    /// When to look for a stall.
-    watch: Duration,
-    /// Sends were waiting for a path at the last look.
-    was_holding: bool,
+    watchdog: Watchdog,
     /// NDIS may think that the link is up.
     seems_up: bool,
 }
@@ -76,7 +72,6 @@ impl Control {
         settings: Settings,
         sizes: Sizes,
         mac: Mac,
-        waking: bool,
     ) -> Self {
         Self {
             mgid: Gid::ipoib_broadcast(edge.pkey()),
@@ -91,14 +86,25 @@ impl Control {
             place: Place::default(),
             endpoint: None,
             reported: None,
-            watch: Duration::ZERO,
-            was_holding: false,
-            seems_up: waking,
+            watchdog: Watchdog::default(),
+            seems_up: false,
         }
     }
 
-    /// Returns once the port is stopped or asleep, without waiting for the fabric.
-    pub fn run(mut self, passive: &Passive) {
+    /// Returns once the port is stopped, without waiting for the fabric.
+    pub fn run(&mut self, passive: &Passive) {
+        while self.port.park(passive) {
+            self.serve(passive);
+            self.destroy_queues(passive);
+            self.port.with(|state, _| state.client.as_ref().map(|it| it.cancel(BROADCAST_TOKEN)));
+            self.link.port_changed(Err(Outage::NoLink), false);
+            self.reported = None;
+        }
+        drop(self.port.with(|state, _| state.client.take()));
+    }
+
+    /// Returns once the port is stopped or asleep.
+    fn serve(&mut self, passive: &Passive) {
         while let Some(Some(mail)) =
             self.port.with(|state, _| state.is_active().then(|| state.mail.collect()))
         {
@@ -114,7 +120,8 @@ impl Control {
                 }
                 self.link.answered(answer, now);
             }
-            if let Some(status) = mail.failure.or_else(|| self.stalled(now)) {
+            let stalled = self.watchdog.look(&self.port, &mail, now);
+            if let Some(status) = mail.failure.or(stalled.then_some(Status::TIMEOUT)) {
                 self.fail(passive, status, now);
             }
             if mail.port_changed {
@@ -127,7 +134,7 @@ impl Control {
                 continue;
             }
             self.ask(now);
-            let watch = self.endpoint.as_ref().map(|_| self.watch);
+            let watch = self.endpoint.as_ref().map(|_| self.watchdog.deadline());
             let groups = self.tend_groups(passive, now);
             match [self.link.deadline(), watch, groups].into_iter().flatten().min() {
                 Some(deadline) => {
@@ -136,18 +143,24 @@ impl Control {
                 None => self.port.wake.wait(passive),
             }
         }
-        self.destroy_queues(passive);
-        drop(self.port.with(|state, _| {
-            state.client.as_ref()?.cancel(BROADCAST_TOKEN);
-            state.client.take_if(|_| state.stopped)
-        }));
     }
 
-    /// NDIS takes no news of the link during a halt or a sleep.
+    /// NDIS takes no news during a halt or a sleep.
+    fn may_indicate(&self) -> bool {
+        self.port.with(|state, _| state.is_active()) == Some(true)
+    }
+
     fn indicate_link(&mut self, speed: Option<u64>) {
-        let news = mem::replace(&mut self.seems_up, speed.is_some()) || speed.is_some();
-        if news && self.port.with(|state, _| state.is_active()) == Some(true) {
+        if (self.seems_up || speed.is_some()) && self.may_indicate() {
+            self.seems_up = speed.is_some();
             self.port.adapter().indicate_link(speed);
+        }
+    }
+
+    fn indicate_mtu(&self, passive: &Passive, group: u16) {
+        let mtu = self.settings.mtu(group);
+        if self.may_indicate() && self.port.mtu.swap(mtu, Ordering::Relaxed) != mtu {
+            self.port.adapter().indicate_mtu(passive, mtu);
         }
     }
 
@@ -155,6 +168,7 @@ impl Control {
         self.port.with(|state, _| call(state.client()?)).unwrap_or(Err(Status::LOST))
     }
 
+    #[inline(never)]
     fn read_port(&mut self) {
         let (number, pkey) = (self.edge.port(), self.edge.pkey());
         let found = self.client(|client| {
@@ -180,6 +194,7 @@ impl Control {
     }
 
     /// Returns when to do so again.
+    #[inline(never)]
     fn tend_groups(&self, passive: &Passive, now: Duration) -> Option<Duration> {
         let qp = self.endpoint.as_ref().map(|endpoint| &endpoint.qp);
         let (request, broadcast) = (self.broadcast_request(), self.link.state().ok());
@@ -190,6 +205,7 @@ impl Control {
         next
     }
 
+    #[inline(never)]
     fn tend_connections(&mut self, passive: &Passive, now: Duration) -> ibbus::Result {
         let Some(Endpoint { connector: Some(connector), .. }) = &mut self.endpoint else {
             return Ok(());
@@ -214,31 +230,10 @@ impl Control {
         }
     }
 
-    fn stalled(&mut self, now: Duration) -> Option<Status> {
-        if now < self.watch {
-            return None;
-        }
-        self.watch = now.saturating_add(STALL);
-        self.expire_held_sends();
-        self.port.with(|state, _| state.look_for_stalls())?.then_some(Status::TIMEOUT)
-    }
-
-    /// A path query may last for minutes, but Driver Verifier allows a send 22 s.
-    fn expire_held_sends(&mut self) {
-        let was_holding = self.was_holding;
-        let holding = self.port.with(|state, done| {
-            if was_holding {
-                state.sender.refuse_held(|_| true, SendStatus::Failure, done);
-            }
-            !state.sender.held.is_empty()
-        });
-        self.was_holding = holding == Some(true);
-    }
-
     fn fail(&mut self, passive: &Passive, status: Status, now: Duration) {
         self.link.failed(status, now);
         if self.endpoint.is_some() {
-            // An HCA that has stopped interrupting takes a minute to give its queues back, which
+            // An HCA that has stopped interrupting takes seconds to give its queues back, which
             // neither the news nor the sends that it has finished should wait for.
             _ = self.follow_link(passive);
             self.port.with(State::drain);
@@ -247,6 +242,7 @@ impl Control {
     }
 
     /// Brings the data path, NDIS and the log in line with the link.
+    #[inline(never)]
     fn follow_link(&mut self, passive: &Passive) -> ibbus::Result {
         let state = self.link.state().map(|group| (group, self.place));
         if self.reported == Some(state) {
@@ -258,6 +254,7 @@ impl Control {
                 let qpn = self.bring_up(passive, &group)?;
                 let (lid, mtu) = (port.lid, group.path.mtu);
                 info!("port {number} ({mac}): joined {mgid} as LID {lid}, QPN {qpn:#x}, MTU {mtu}");
+                self.indicate_mtu(passive, mtu);
                 self.indicate_link(Some(u64::from(port.rate) * 1_000_000));
             }
             Err(outage) => {
@@ -303,9 +300,10 @@ impl Control {
             broadcast: pd.make_address(&group.path.address)?,
             mtu: group.path.mtu,
         };
+        let number = self.edge.port();
         self.port.with(|state, done| {
             state.interface.attach(attachment, time::now());
-            state.mtu = Some(group.path.mtu);
+            (state.link_up, state.complaints) = (true, Complaints::new(number));
             state.transmit(done);
         });
         Ok(attachment.qpn)
@@ -314,11 +312,12 @@ impl Control {
     fn bring_down(&self) {
         self.port.with(|state, done| {
             state.interface.detach();
-            state.mtu = None;
+            state.link_up = false;
             state.transmit(done);
         });
     }
 
+    #[inline(never)]
     fn create_queues(&mut self, passive: &Passive, qkey: u32) -> ibbus::Result {
         let (hca, pkey_index) = (self.edge.hca(), self.place.pkey_index);
         let Sizes { datagram: capacity, connected_receives, .. } = self.sizes;

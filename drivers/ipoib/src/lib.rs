@@ -8,6 +8,7 @@
 
 extern crate alloc;
 
+mod complaints;
 mod connected;
 mod connector;
 mod control;
@@ -20,5 +21,6 @@ mod send;
 mod settings;
 mod slot;
 mod state;
+mod watchdog;
 
 ribs_wdm::driver!(name: "ipoib", tag: b"Ripo", entry: ribs_ndis::register::<miniport::Ipoib>);

@@ -1,14 +1,14 @@
 //! The adapter, as NDIS sees it.
 
 use alloc::boxed::Box;
-use core::{ffi::CStr, mem, task::Poll};
+use core::{ffi::CStr, sync::atomic::Ordering, task::Poll};
 
 use ibbus::upper;
 use ribs_ipoib::{Connections, Interface, Wanted, mac_of};
 use ribs_ndis::{
     Adapter, Chain, Description, Miniport, PacketFilter, ReceiveList, SendList, Statistics,
 };
-use ribs_wdm::{Passive, Result, SpinLock, Thread, boxed, error, info, shared, time};
+use ribs_wdm::{Passive, Result, SpinLock, Thread, boxed, info, shared, time};
 use ribs_wire::{Guid, ipoib::Mac};
 use triomphe::Arc;
 
@@ -20,7 +20,6 @@ use crate::{
     ring::Ring,
     send::Sender,
     settings::{Settings, Sizes},
-    slot::HEADER,
     state::State,
 };
 
@@ -34,8 +33,6 @@ pub struct Ipoib {
     settings: Settings,
     sizes: Sizes,
     mac: Mac,
-    /// The link's, as it was when NDIS last let it change.
-    mtu: SpinLock<u16>,
     control: SpinLock<Option<Thread>>,
 }
 
@@ -83,16 +80,6 @@ impl Parts<'_> {
     }
 }
 
-impl Ipoib {
-    fn spawn_control(&self, passive: &Passive, waking: bool) -> Result {
-        let (listener, edge) = (self.listener.clone(), self.edge.clone());
-        let control = Control::new(listener, edge, self.settings, self.sizes, self.mac, waking);
-        let thread = Thread::spawn(passive, |passive| control.run(passive))?;
-        self.control.with(|control| *control = Some(thread));
-        Ok(())
-    }
-}
-
 impl Miniport for Ipoib {
     const NAME: &CStr = c"ribs IP over InfiniBand";
     const VERSION: (u8, u8) =
@@ -102,12 +89,12 @@ impl Miniport for Ipoib {
     fn new(passive: &Passive, adapter: Adapter) -> Result<Self> {
         let settings = Settings::read(passive, &adapter)?;
         let edge = (adapter.pdo(passive).upper_edge(passive))
-            .inspect_err(|status| error!("ibbus refused its upper edge: {status}"))?;
+            .inspect_err(|status| info!("ibbus refused its upper edge: {status}"))?;
         let (guid, pkey) = (Guid(edge.port_guid()), edge.pkey());
         let mac = mac_of(guid, pkey);
         info!("port {} ({mac}): GUID {guid}, P_Key {pkey:#06x}", edge.port());
 
-        let port = Port::new(adapter)?;
+        let port = Port::new(adapter, settings.mtu(USUAL_MTU))?;
         let listener = Listener::new(port.clone())?;
         let client = shared(edge.open(passive, listener.clone())?)?;
         let port_mtu = client.query_port(edge.port())?.max_mtu.max(USUAL_MTU);
@@ -124,27 +111,19 @@ impl Miniport for Ipoib {
         let receiver = parts.receiver(settings.receives, port_mtu.into(), Kind::Datagrams)?;
         let (sender, patience) = (parts.sender()?, settings.patience);
         port.open(State::new(&edge, client, patience, interface, sender, receiver, connected)?);
-        let (mtu, control) = (SpinLock::new(USUAL_MTU), SpinLock::new(None));
-        Ok(Self { port, listener, edge, settings, sizes, mac, mtu, control })
+        Ok(Self { port, listener, edge, settings, sizes, mac, control: SpinLock::new(None) })
     }
 
     fn start(&self, passive: &Passive) -> Result {
-        self.spawn_control(passive, false)
+        let (listener, edge) = (self.listener.clone(), self.edge.clone());
+        let mut control = boxed(Control::new(listener, edge, self.settings, self.sizes, self.mac))?;
+        let thread = Thread::spawn(passive, move |passive| control.run(passive))?;
+        self.control.with(|control| *control = Some(thread));
+        Ok(())
     }
 
     fn set_power(&self, passive: &Passive, on: bool) {
-        let was_asleep = self.port.with(|state, _| {
-            state.mail.post().port_changed = true;
-            mem::replace(&mut state.asleep, !on)
-        });
-        if !on {
-            drop(self.control.with(Option::take));
-        } else if was_asleep == Some(true)
-            && let Err(status) = self.spawn_control(passive, true)
-        {
-            error!("cannot wake the adapter: {status}");
-            self.port.adapter().indicate_link(None);
-        }
+        self.port.set_power(passive, on);
     }
 
     fn stop(&self, _: &Passive) {
@@ -157,9 +136,7 @@ impl Miniport for Ipoib {
     }
 
     fn restart(&self, _: &Passive) {
-        if let Some(link) = self.port.restart() {
-            self.mtu.with(|mtu| *mtu = link);
-        }
+        self.port.restart();
     }
 
     fn pause(&self, _: &Passive) -> Poll<()> {
@@ -171,7 +148,10 @@ impl Miniport for Ipoib {
     }
 
     fn cancel_sends(&self, id: usize) {
-        self.port.with(|state, done| state.sender.cancel(id, done));
+        self.port.with(|state, done| {
+            state.sender.cancel(id, done);
+            state.transmit(done);
+        });
     }
 
     fn returned(&self, lists: Chain<ReceiveList>) {
@@ -179,10 +159,9 @@ impl Miniport for Ipoib {
     }
 
     fn description(&self) -> Description {
-        let datagram = u32::from(self.mtu.with(|mtu| *mtu)).saturating_sub(HEADER as u32);
         Description {
             mac: self.mac.0,
-            mtu: self.settings.connected_mtu.unwrap_or(datagram),
+            mtu: self.port.mtu.load(Ordering::Relaxed),
             send_depth: self.settings.sends,
             receive_depth: self.settings.receives,
         }

@@ -3,14 +3,14 @@
 use alloc::boxed::Box;
 use core::{
     mem,
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::atomic::{AtomicU32, AtomicUsize, Ordering},
     task::Poll,
 };
 
 use ibbus::upper::{ConnectionEvent, Group, Handler, Incoming, Path};
 use ribs_ipoib::ConnectionId;
 use ribs_ndis::{Adapter, Chain, Completed, ReceiveList, SendList};
-use ribs_wdm::{Dispatch, Dpc, Event, Next, Result, SpinLock, debug, shared};
+use ribs_wdm::{Dispatch, Dpc, Event, Next, Passive, Result, SpinLock, shared};
 use triomphe::Arc;
 
 use crate::{
@@ -30,12 +30,17 @@ pub struct Port {
     busy: AtomicUsize,
     /// Tells the adapter's thread that it has mail.
     pub wake: Event,
+    /// Tells of [`State::parked`].
+    parked: Event,
+    /// What NDIS has been told.
+    pub mtu: AtomicU32,
 }
 
 impl Port {
-    pub fn new(adapter: Adapter) -> Result<Arc<Self>> {
+    pub fn new(adapter: Adapter, mtu: u32) -> Result<Arc<Self>> {
         let (state, busy) = (SpinLock::new(None), AtomicUsize::new(0));
-        shared(Self { adapter, state, busy, wake: Event::synchronization()? })
+        let (wake, parked) = (Event::synchronization()?, Event::synchronization()?);
+        shared(Self { adapter, state, busy, wake, parked, mtu: mtu.into() })
     }
 
     pub fn adapter(&self) -> &Adapter {
@@ -76,19 +81,18 @@ impl Port {
         }
     }
 
-    /// Returns the link's MTU, if it is up.
-    pub fn restart(&self) -> Option<u16> {
+    pub fn restart(&self) {
         self.with(|state, done| {
             self.busy.fetch_add(1, Ordering::Relaxed);
             state.running = true;
             state.transmit(done);
-            state.mtu
-        })?
+        });
     }
 
     pub fn pause(&self) -> Poll<()> {
         self.with(|state, done| {
             state.running = false;
+            state.mail.post().pausing = true;
             state.transmit(done);
         });
         if self.busy.fetch_sub(1, Ordering::AcqRel) == 1 { Poll::Ready(()) } else { Poll::Pending }
@@ -101,6 +105,33 @@ impl Port {
             state.transmit(done);
         });
         self.wake.set();
+    }
+
+    /// Without power, returns once the adapter's thread has destroyed the queues.
+    pub fn set_power(&self, passive: &Passive, on: bool) {
+        self.with(|state, _| {
+            state.asleep = !on;
+            state.mail.post().port_changed = true;
+        });
+        while !on && self.with(|state, _| state.parked) == Some(false) {
+            self.parked.wait(passive);
+        }
+    }
+
+    /// Keeps the adapter's thread for the length of a sleep, so that waking needs no memory. False
+    /// once the port is stopped.
+    pub fn park(&self, passive: &Passive) -> bool {
+        loop {
+            let flags = self.with(|state, _| {
+                state.parked = !state.is_active();
+                (state.parked, state.stopped)
+            });
+            self.parked.set();
+            match flags {
+                Some((true, false)) => self.wake.wait(passive),
+                flags => return flags == Some((false, false)),
+            }
+        }
     }
 
     #[inline]
@@ -220,10 +251,7 @@ impl Handler for Listener {
                 self.port.with(|state, _| state.interface.connections.replied(id, data));
             }
             ConnectionEvent::Ended(ending) => {
-                if let Err(status) = ending.result {
-                    debug!("connection {} has ended: {status}", id.place());
-                }
-                self.port.with(|state, _| state.interface.connections.close(id));
+                self.port.with(|state, _| state.end_connection(id, ending.result));
             }
             _ => {}
         }

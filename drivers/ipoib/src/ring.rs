@@ -53,6 +53,24 @@ pub enum Step {
     Replaced,
     /// Try again once a mapping is ready or a slot has been retired.
     Wait,
+    /// Its connection's queue, which has this number, is stuck. Other frames may go first.
+    Blocked(u16),
+}
+
+/// How long a connection's queue has been full, in looks for congestion.
+#[derive(Clone, Copy, PartialEq)]
+enum Pace {
+    Moving,
+    Suspect,
+    Stuck,
+}
+
+/// Whether frames have had to wait for room in a connection's queue.
+#[derive(Clone, Copy, PartialEq)]
+enum Congestion {
+    None,
+    New,
+    Watched,
 }
 
 struct Queue {
@@ -64,6 +82,7 @@ struct Queue {
     max_segments: usize,
     /// It has had something posted, and nothing retired, since the last look for stalls.
     watched: bool,
+    pace: Pace,
 }
 
 /// The frames that posted slots refer to must not be completed before those are retired.
@@ -76,6 +95,7 @@ pub struct Ring {
     filled: Vec<u16>,
     /// The next slot's mapping will finish later. Nothing overtakes it.
     pub awaiting_mapping: bool,
+    congestion: Congestion,
     largest: usize,
     fragmenter: Fragmenter,
     spares: Vec<Area>,
@@ -98,7 +118,14 @@ fn with_room<T>(count: usize) -> ibbus::Result<Vec<T>> {
 impl Queue {
     fn new(depth: u32, max_segments: u32) -> ibbus::Result<Self> {
         let (depth, max_segments) = (depth as usize, max_segments as usize);
-        Ok(Self { slots: with_room(depth)?.into(), posted: 0, depth, max_segments, watched: false })
+        Ok(Self {
+            slots: with_room(depth)?.into(),
+            posted: 0,
+            depth,
+            max_segments,
+            watched: false,
+            pace: Pace::Moving,
+        })
     }
 }
 
@@ -117,6 +144,7 @@ impl Ring {
             queues: with_room(1 + connections)?,
             filled: with_room(1 + connections)?,
             awaiting_mapping: false,
+            congestion: Congestion::None,
             largest: sizes.largest as usize,
             fragmenter: Fragmenter::new(time::now().subsec_nanos()),
             spares: with_room(SPARES)?,
@@ -168,6 +196,39 @@ impl Ring {
         queue.is_some_and(|it| mem::replace(&mut it.watched, it.posted > 0))
     }
 
+    /// Whether the HCA has any packet.
+    pub fn is_busy(&self) -> bool {
+        self.free.len() < self.slots.len()
+    }
+
+    /// Whether [`Self::look_for_congestion`] should begin to be called.
+    #[inline]
+    pub fn take_congestion(&mut self) -> bool {
+        let is_new = self.congestion == Congestion::New;
+        if is_new {
+            self.congestion = Congestion::Watched;
+        }
+        is_new
+    }
+
+    /// A connection's queue is stuck if it was full at the last look, and has not moved since. Returns
+    /// whether to look again.
+    pub fn look_for_congestion(&mut self) -> bool {
+        self.congestion = Congestion::None;
+        for queue in self.queues.iter_mut().skip(1).filter(|it| it.slots.len() == it.depth) {
+            if queue.pace == Pace::Moving {
+                (queue.pace, self.congestion) = (Pace::Suspect, Congestion::Watched);
+            } else {
+                queue.pace = Pace::Stuck;
+            }
+        }
+        self.congestion == Congestion::Watched
+    }
+
+    pub fn is_stuck(&self, queue: u16) -> bool {
+        self.queues.get(usize::from(queue)).is_some_and(|queue| queue.pace == Pace::Stuck)
+    }
+
     /// Adds a packet for `frame`, or for the rest of it. There must be room. After [`Step::Wait`],
     /// push the same frame again or call [`Self::unmap_next`].
     #[inline]
@@ -195,6 +256,11 @@ impl Ring {
         }
         let queue = self.queues.get(usize::from(number)).ok_or(Failure::Unreadable)?;
         if queue.slots.len() == queue.depth {
+            if queue.pace == Pace::Stuck {
+                return Ok(Step::Blocked(number));
+            } else if number != DATAGRAMS && self.congestion == Congestion::None {
+                self.congestion = Congestion::New;
+            }
             return Ok(Step::Wait);
         }
         let slot = next_slot(&mut self.slots, &self.free)?;
@@ -357,7 +423,8 @@ impl Ring {
     #[inline]
     pub fn retire(&mut self, number: u16) -> Option<&mut Slot> {
         let queue = self.queues.get_mut(usize::from(number))?;
-        (queue.posted, queue.watched) = (queue.posted.checked_sub(1)?, false);
+        queue.posted = queue.posted.checked_sub(1)?;
+        (queue.watched, queue.pace) = (false, Pace::Moving);
         let index = queue.slots.pop_front()?;
         self.free.push_back(index);
         let slot = self.slots.get_mut(usize::from(index))?;

@@ -1,5 +1,6 @@
 //! Sends on their way from NDIS into the [`Ring`], and out of it to their completion.
 
+use alloc::vec::Vec;
 use core::{mem, task::Poll};
 
 use ribs_ipoib::{Dropped, Held, Interface};
@@ -19,10 +20,20 @@ struct Current {
     status: SendStatus,
 }
 
+/// Why a send has not entered the ring, and is out of the way of the next.
+enum Aside {
+    /// It waits for the request with this token.
+    Held(u64),
+    /// It waits for this queue, which is stuck.
+    Blocked(u16),
+}
+
 pub struct Sender {
     /// Sends that wait for room.
     pub backlog: Chain<SendList>,
     pub held: Held<SendList>,
+    /// The sends for each stuck queue that has any.
+    blocked: Vec<(u16, Chain<SendList>)>,
     pub traffic: Traffic,
     current: Option<Current>,
     pub ring: Ring,
@@ -31,7 +42,9 @@ pub struct Sender {
 impl Sender {
     pub fn new(ring: Ring) -> ibbus::Result<Self> {
         let (backlog, held, traffic) = (Chain::default(), Held::new()?, Traffic::default());
-        Ok(Self { backlog, held, traffic, current: None, ring })
+        let mut blocked = Vec::new();
+        blocked.try_reserve_exact(ring.connection_queues().len())?;
+        Ok(Self { backlog, held, blocked, traffic, current: None, ring })
     }
 
     /// Fills the ring from the backlog, and posts it all at once. A connection that refuses its
@@ -45,6 +58,9 @@ impl Sender {
         done: &mut Completed,
     ) -> ibbus::Result {
         let key = queues.pd.local_key();
+        if !self.blocked.is_empty() {
+            self.unblock(|ring, queue| !ring.is_stuck(queue));
+        }
         while let Some(mut current) = self.current.take().or_else(|| self.start_next()) {
             match self.advance(&mut current, interface, key) {
                 Poll::Pending => {
@@ -52,7 +68,8 @@ impl Sender {
                     break;
                 }
                 Poll::Ready(None) => self.finish(current, done),
-                Poll::Ready(Some(token)) => {
+                Poll::Ready(Some(Aside::Blocked(queue))) => self.block(queue, current.list),
+                Poll::Ready(Some(Aside::Held(token))) => {
                     if let Err(list) = self.held.hold(token, current.list) {
                         self.refuse(list, SendStatus::Resources, done);
                     }
@@ -80,21 +97,38 @@ impl Sender {
         outcome
     }
 
+    #[cold]
+    fn block(&mut self, queue: u16, list: SendList) {
+        if let Some((_, lists)) = self.blocked.iter_mut().find(|(other, _)| *other == queue) {
+            return lists.push(list);
+        }
+        let mut lists = Chain::default();
+        lists.push(list);
+        self.blocked.push((queue, lists));
+    }
+
+    /// Has the sends for the `chosen` queues routed again, before all others.
+    #[cold]
+    fn unblock(&mut self, chosen: impl Fn(&Ring, u16) -> bool) {
+        for (_, lists) in self.blocked.extract_if(.., |(queue, _)| chosen(&self.ring, *queue)) {
+            self.backlog.prepend(lists);
+        }
+    }
+
     #[inline]
     fn start_next(&mut self) -> Option<Current> {
         let list = self.backlog.next()?;
         Some(Current { list, progress: Progress::default(), status: SendStatus::Success })
     }
 
-    /// Puts the rest of a send in the ring. Ready with the token of the request that it has to wait
-    /// for, if there is one.
+    /// Puts the rest of a send in the ring. Ready with the reason, if it is to be set aside.
     #[inline]
     fn advance(
         &mut self,
         current: &mut Current,
         interface: &mut Interface,
         key: u32,
-    ) -> Poll<Option<u64>> {
+    ) -> Poll<Option<Aside>> {
         while let Some(frame) = current.list.frame() {
             if !self.ring.has_room() {
                 return Poll::Pending;
@@ -103,7 +137,13 @@ impl Sender {
                 Ok(Step::Wait) => return Poll::Pending,
                 Ok(Step::Part) => continue,
                 Ok(Step::Whole) => {}
-                Ok(Step::Replaced) => {
+                Ok(Step::Blocked(queue)) if current.progress.queue.is_none() => {
+                    self.ring.unmap_next();
+                    return Poll::Ready(Some(Aside::Blocked(queue)));
+                }
+                // A send that has begun cannot be set aside.
+                Ok(Step::Replaced | Step::Blocked(_)) => {
+                    self.ring.unmap_next();
                     self.traffic.discards += 1;
                     current.status = SendStatus::Failure;
                 }
@@ -115,7 +155,7 @@ impl Sender {
                         Failure::Dropped(Dropped::Unresolved(token))
                             if current.progress.queue.is_none() =>
                         {
-                            return Poll::Ready(Some(token));
+                            return Poll::Ready(Some(Aside::Held(token)));
                         }
                         Failure::Dropped(Dropped::Malformed) => (errors, SendStatus::Failure),
                         Failure::Dropped(_) => (discards, SendStatus::Failure),
@@ -166,6 +206,7 @@ impl Sender {
     }
 
     pub fn cancel(&mut self, id: usize, done: &mut Completed) {
+        self.unblock(|_, _| true);
         for list in mem::take(&mut self.backlog) {
             if list.cancel_id() == id {
                 self.refuse(list, SendStatus::Aborted, done);
@@ -190,6 +231,7 @@ impl Sender {
             self.discard_rest(&mut current.list);
             self.finish(Current { status, ..current }, done);
         }
+        self.unblock(|_, _| true);
         for list in mem::take(&mut self.backlog) {
             self.refuse(list, status, done);
         }

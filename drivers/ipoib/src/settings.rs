@@ -15,6 +15,8 @@ use ribs_wdm::{Passive, Result, warn};
 
 use crate::slot::HEADER;
 
+/// The least that Windows takes for IPv4. The driver fragments for a smaller group.
+const LEAST_MTU: u32 = 576;
 /// Segments in a datagram: the header, and a payload in several MDLs that each cross a page.
 const DATAGRAM_SEGMENTS: u32 = 8;
 /// The same on a connection, where the payload alone may touch 17 pages.
@@ -55,18 +57,23 @@ impl Settings {
     pub fn read(passive: &Passive, adapter: &Adapter) -> Result<Self> {
         let key = adapter.configuration(passive)?;
         Ok(Self {
-            receives: read(&key, &RQ_DEPTH),
-            sends: read(&key, &SQ_DEPTH),
+            receives: read(&key, &RQ_DEPTH)?,
+            sends: read(&key, &SQ_DEPTH)?,
             patience: Patience {
-                timeout_ms: read(&key, &SA_TIMEOUT),
-                retries: read(&key, &SA_RETRIES),
+                timeout_ms: read(&key, &SA_TIMEOUT)?,
+                retries: read(&key, &SA_RETRIES)?,
             },
-            group_lifetime: Duration::from_secs(read(&key, &MC_LEAVE_RESCAN).into()),
-            connected_mtu: Some(read(&key, &CM_PAYLOAD_MTU))
-                .filter(|_| read(&key, &CM_ENABLED) == 1),
-            connected_receives: read(&key, &CM_RQ_DEPTH),
-            connections: read(&key, &CM_CONNECTIONS),
+            group_lifetime: Duration::from_secs(read(&key, &MC_LEAVE_RESCAN)?.into()),
+            connected_mtu: (read(&key, &CM_ENABLED)? == 1).then_some(read(&key, &CM_PAYLOAD_MTU)?),
+            connected_receives: read(&key, &CM_RQ_DEPTH)?,
+            connections: read(&key, &CM_CONNECTIONS)?,
         })
+    }
+
+    /// What NDIS is told while the broadcast group's MTU is `group`.
+    pub fn mtu(&self, group: u16) -> u32 {
+        let datagram = u32::from(group).saturating_sub(HEADER as u32).max(LEAST_MTU);
+        self.connected_mtu.unwrap_or(datagram)
     }
 
     /// For a port that carries datagrams of up to `port_mtu`.
@@ -105,18 +112,18 @@ impl Settings {
     }
 }
 
-fn read(key: &Configuration<'_>, Setting { name, range, default }: &Setting) -> u32 {
-    let number = match key.read(name) {
-        None => return *default,
+fn read(key: &Configuration<'_>, Setting { name, range, default }: &Setting) -> Result<u32> {
+    let number = match key.read(name)? {
+        None => return Ok(*default),
         Some(Value::Number(number)) => Some(number),
         Some(Value::Text(text)) => parse_number(text),
         Some(Value::Other) => None,
     };
     let (least, most) = (range.start(), range.end());
     match number {
-        Some(number) if range.contains(&number) => return number,
+        Some(number) if range.contains(&number) => return Ok(number),
         Some(number) => warn!("{name} is {number}, not from {least} to {most}; using {default}"),
         None => warn!("{name} is not a number from {least} to {most}; using {default}"),
     }
-    *default
+    Ok(*default)
 }

@@ -8,12 +8,13 @@ use ibbus::{
     upper::{self, Client, Group, Path, PathRequest, Patience},
     verbs::{Arm, Completion, CompletionFlags, CompletionStatus, Cq, Pd, ReceiveQueue, SendQueue},
 };
-use ribs_ipoib::{Interface, PathQuery};
+use ribs_ipoib::{ConnectionId, Interface, PathQuery};
 use ribs_ndis::{Chain, Completed, ReceiveList, SendStatus, Statistics, Traffic};
 use ribs_wdm::{Result, boxed, debug, time, warn};
 use triomphe::Arc;
 
 use crate::{
+    complaints::{Complaints, Subject},
     connected::Connected,
     receive::{Delivery, Kind, Receiver},
     ring::{DATAGRAMS, place_of},
@@ -43,6 +44,10 @@ pub struct Mail {
     pub group: Option<ibbus::Result<Group>>,
     /// The CQ holds more than one DPC should handle.
     pub overloaded: bool,
+    /// A pause has begun.
+    pub pausing: bool,
+    /// Sends wait for room in a connection's queue.
+    pub congested: bool,
 }
 
 #[derive(Default)]
@@ -86,14 +91,16 @@ pub struct State {
     pub running: bool,
     pub stopped: bool,
     pub asleep: bool,
+    /// The adapter's thread has no queues, and makes none until it has cleared this.
+    pub parked: bool,
     /// Some processor is working through the CQ.
     pub polling: bool,
     /// A mapping or a path that sends were waiting for has come.
     pub unblocked: bool,
     pub hca_lost: bool,
-    /// The broadcast group's, while the link is up.
-    pub mtu: Option<u16>,
+    pub link_up: bool,
     pub mail: Mailbox,
+    pub complaints: Complaints,
     pub client: Option<Arc<Client>>,
     pub queues: Option<Queues>,
     pub interface: Box<Interface>,
@@ -129,11 +136,13 @@ impl State {
             running: false,
             stopped: false,
             asleep: false,
+            parked: false,
             polling: false,
             unblocked: false,
             hca_lost: false,
-            mtu: None,
+            link_up: false,
             mail,
+            complaints: Complaints::new(port),
             client: Some(client),
             queues: None,
             interface,
@@ -167,8 +176,10 @@ impl State {
             Some(SendStatus::NotAccepted)
         } else if !self.running {
             Some(SendStatus::Paused)
+        } else if self.link_up {
+            None
         } else {
-            self.mtu.is_none().then_some(SendStatus::Failure)
+            Some(if self.asleep { SendStatus::LowPower } else { SendStatus::Failure })
         }
     }
 
@@ -181,6 +192,9 @@ impl State {
             } else if let Some(queues) = &mut self.queues {
                 let connected = self.connected.as_deref_mut();
                 self.mail.check(self.sender.pump(&mut self.interface, queues, connected, done));
+                if self.sender.ring.take_congestion() {
+                    self.mail.post().congested = true;
+                }
             }
             if self.start_queries() {
                 return;
@@ -207,7 +221,7 @@ impl State {
         let queues = self.queues.as_ref().ok_or(Status::LOST);
         let address = path
             .and_then(|path| Ok((queues?.pd.make_address(&path.address)?, path)))
-            .inspect_err(|status| debug!("a path query failed: {status}"));
+            .inspect_err(|&status| self.complaints.add(Subject::Path, status));
         self.interface.neighbours.path_found(token, address, time::now());
         self.sender.resume(token);
     }
@@ -222,6 +236,12 @@ impl State {
             warn!("port {}: cannot join multicast group {mgid}: {status}", self.path_request.port);
         }
         self.sender.resume(token);
+    }
+
+    pub fn end_connection(&mut self, id: ConnectionId, outcome: ibbus::Result) {
+        if let (true, Err(status)) = (self.interface.connections.close(id), outcome) {
+            self.complaints.add(Subject::Connection, status);
+        }
     }
 
     /// Handles one batch of completions. `None` if there are none, and the CQ is armed.
@@ -257,8 +277,11 @@ impl State {
             if failed && completion.qpn == *qpn {
                 self.mail.check(Err(Status::DEVICE_ERROR));
                 continue;
-            } else if failed && let Some((id, _)) = to.interface.connections.of_qp(completion.qpn) {
-                to.interface.connections.close(id);
+            } else if failed
+                && let Some((id, _)) = to.interface.connections.of_qp(completion.qpn)
+                && to.interface.connections.close(id)
+            {
+                self.complaints.work_request(completion.status);
             }
             if !completion.operation.is_receive() {
                 if !failed {
@@ -376,7 +399,7 @@ impl State {
                     Some((id, _)) if kind == EventKind::LAST_WQE_REACHED => {
                         connections.took_last_receive(id);
                     }
-                    Some((id, _)) => connections.close(id),
+                    Some((id, _)) => _ = connections.close(id),
                     None => {}
                 }
             }

@@ -258,3 +258,20 @@ fn a_card_may_be_pulled_or_lost_in_the_midst_of_traffic() -> Result<()> {
         rig.world().unload()
     })
 }
+
+#[test]
+fn a_stuck_connection_is_overtaken_and_loses_nothing() -> Result<()> {
+    on_both_hcas(|mut rig| {
+        rig.meddle(|seen| match seen.kind {
+            Kind::Connected => Verdict::Delay(Duration::from_millis(200)),
+            _ => Verdict::Pass,
+        });
+        let (packets, broadcast) = (rig.packets(80, 300), rig.arp_request(ALPHA));
+        let sent = rig.adapter(ALPHA).send(packets.iter().chain([&broadcast]).cloned());
+        rig.world().run_for(3 * MOMENT)?;
+        assert_eq!(rig.received(BETA), [broadcast]);
+        assert_eq!(rig.statuses(&sent)?, [NDIS_STATUS_SUCCESS; 81]);
+        assert!(rig.received(BETA) == packets);
+        rig.world().unload()
+    })
+}

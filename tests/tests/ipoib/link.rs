@@ -110,25 +110,56 @@ fn n2_a_group_mtu_beyond_the_port_is_named_in_bytes() -> Result<()> {
     rig.world().unload()
 }
 
+/// Asserts that both hosts know the group's MTU, and that their pings fill it and never exceed it.
+#[track_caller]
+fn assert_mtu(rig: &mut Rig, group: usize, host: usize) -> Result<()> {
+    rig.0.wait_for_links()?;
+    assert_eq!([ALPHA, BETA].map(|side| rig.adapter(side).mtu()), [host; 2]);
+    assert_eq!(rig.query(BETA, "OID_GEN_MAXIMUM_TOTAL_SIZE")?, (host as u32 + 14).to_le_bytes());
+    let largest = Rc::new(Cell::new(0));
+    let seen = largest.clone();
+    rig.world().fabric.set_hook(move |_, packet| {
+        seen.update(|largest: usize| largest.max(packet.payload.len()));
+        Verdict::Pass
+    });
+    rig.acquaint()?;
+    rig.send(ALPHA, rig.packets(1, host))?;
+    assert_eq!(rig.received(BETA).len(), host.div_ceil(group - 4));
+    assert_eq!(largest.get(), group);
+    Ok(())
+}
+
 #[test]
-fn n2_the_group_mtu_is_kept_to_and_reported_at_the_next_restart() -> Result<()> {
-    for (mtu, bytes) in [(Mtu::B1024, 1024), (Mtu::B2048, 2048)] {
-        let mut rig = Rig::acquainted(group_of(mtu), &[])?;
-        let largest = Rc::new(Cell::new(0));
-        let seen = largest.clone();
-        rig.world().fabric.set_hook(move |_, packet| {
-            seen.update(|largest: usize| largest.max(packet.payload.len()));
-            Verdict::Pass
-        });
-        let pause = rig.adapter(BETA).pause();
-        rig.world().finish(&pause)?;
-        let restart = rig.adapter(BETA).restart();
-        rig.world().finish(&restart)?;
-        assert_eq!([ALPHA, BETA].map(|side| rig.adapter(side).mtu()), [MTU, bytes - 4]);
+fn n2_windows_learns_the_group_mtu_unaided() -> Result<()> {
+    let cases = [(Mtu::B512, 512, 576), (Mtu::B1024, 1024, 1020), (Mtu::B2048, 2048, 2044)];
+    for (mtu, group, host) in cases {
+        let mut rig = Rig::started(group_of(mtu), &[])?;
+        assert_mtu(&mut rig, group, host)?;
+        assert_eq!(rig.logged(BETA, "ib0: MTU"), usize::from(host != MTU));
         rig.ping_and_unload()?;
-        assert_eq!(largest.get(), bytes);
     }
     Ok(())
+}
+
+#[test]
+fn n2_windows_follows_a_new_manager_to_another_mtu_and_back() -> Result<()> {
+    on_several_machines(|options| {
+        let mut rig = Rig::acquainted(options, &[])?;
+        for (mtu, group) in [(Mtu::B1024, 1024), (Mtu::B2048, 2048)] {
+            rig.world().fabric.set_manager(group_of(mtu).manager);
+            rig.world().run_for(Duration::from_secs(5))?;
+            assert_mtu(&mut rig, group, group - 4)?;
+        }
+        assert_eq!(rig.logged(BETA, "ib0: MTU"), 2);
+        rig.world().unload()
+    })
+}
+
+#[test]
+fn n2_connected_mode_keeps_its_own_mtu() -> Result<()> {
+    let rig = Rig::acquainted(group_of(Mtu::B1024), &["CmEnabled=1", "CmPayloadMtu=9000"])?;
+    assert_eq!(rig.adapter(BETA).mtu(), 9000);
+    rig.ping_and_unload()
 }
 
 #[test]
@@ -220,6 +251,33 @@ fn i5_a_card_that_stops_interrupting_holds_up_neither_sends_nor_a_pause() -> Res
 }
 
 #[test]
+fn a_stalled_send_holds_up_a_pause_only_briefly() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &[])?;
+    rig.0.cards[ALPHA].probe.inject(|faults| faults.discard_doorbells = true);
+    let sent = rig.adapter(ALPHA).send(rig.packets(3, MTU));
+    rig.world().run_for(MOMENT)?;
+    let pause = rig.adapter(ALPHA).pause();
+    rig.world().wait_for("the pause", Duration::from_secs(3), |_| pause.is_finished())?;
+    assert_eq!(rig.statuses(&sent)?, [NDIS_STATUS_FAILURE; 3]);
+    rig.0.cards[ALPHA].probe.inject(|faults| faults.discard_doorbells = false);
+    rig.world().unload()
+}
+
+#[test]
+fn a_cancellation_aborts_only_its_own_waiting_sends() -> Result<()> {
+    let mut rig = Rig::started(Options::default(), &[])?;
+    rig.0.wait_for_links()?;
+    rig.send(BETA, [rig.arp_request(BETA)])?;
+    rig.world().fabric.set_manager(None);
+    let [kept, cancelled] = [2, 3].map(|count| rig.adapter(ALPHA).send(rig.packets(count, MTU)));
+    rig.world().run_for(MOMENT)?;
+    rig.adapter(ALPHA).cancel(&cancelled[0]);
+    assert_eq!(rig.statuses(&cancelled)?, [NDIS_STATUS_SEND_ABORTED; 3]);
+    assert!(kept.iter().all(|send| send.status().is_none()));
+    rig.world().unload()
+}
+
+#[test]
 fn a_lost_card_gives_its_sends_back() -> Result<()> {
     let mut rig = Rig::acquainted(Options::default(), &["SqDepth=128"])?;
     let fault = Some(CatastrophicKind::INTERNAL);
@@ -229,25 +287,6 @@ fn a_lost_card_gives_its_sends_back() -> Result<()> {
     wait_for_loss(&mut rig, ALPHA)?;
     assert!(rig.logged(ALPHA, "disconnected: the HCA is not usable") > 0);
     rig.world().unload()
-}
-
-#[test]
-fn an_adapter_without_power_is_still_and_joins_again_on_waking() -> Result<()> {
-    let mut rig = Rig::acquainted(Options::default(), &[])?;
-    let state = |name| (ribs_wdk_abi::constant(name) as u32).to_le_bytes();
-    let pause = rig.adapter(BETA).pause();
-    rig.world().finish(&pause)?;
-    rig.set(BETA, "OID_PNP_SET_POWER", &state("NdisDeviceStateD3"))?;
-    let (requests, card) = (watch_requests(&mut rig, Verdict::Pass), rig.0.cards[BETA].guid);
-    rig.world().fabric.set_plugged(card, 1, true);
-    rig.world().run_for(Duration::from_secs(15))?;
-    assert_eq!((requests.get(), rig.adapter(BETA).link().connected), (0, true));
-
-    rig.set(BETA, "OID_PNP_SET_POWER", &state("NdisDeviceStateD0"))?;
-    let restart = rig.adapter(BETA).restart();
-    rig.world().finish(&restart)?;
-    rig.world().run_for(MOMENT)?;
-    rig.ping_and_unload()
 }
 
 #[test]

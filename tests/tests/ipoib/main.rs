@@ -5,6 +5,7 @@ mod field;
 mod link;
 mod multicast;
 mod oids;
+mod power;
 mod rig;
 mod settings;
 mod traffic;

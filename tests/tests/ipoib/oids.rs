@@ -37,21 +37,21 @@ fn statistics_count_each_kind_of_frame() -> Result<()> {
     let unicast_bytes = 114 + 9 * 1014;
     for (side, member, expected) in [
         (ALPHA, "ifHCOutUcastPkts", 10),
-        (ALPHA, "ifHCOutOctets", unicast_bytes),
-        (ALPHA, "ifHCOutBroadcastPkts", 0),
+        (ALPHA, "ifHCOutOctets", unicast_bytes + 42),
+        (ALPHA, "ifHCOutBroadcastPkts", 1),
         (ALPHA, "ifHCInBroadcastPkts", 1),
         (ALPHA, "ifHCInOctets", 42),
         (BETA, "ifHCOutBroadcastOctets", 42),
         (BETA, "ifHCInUcastPkts", 10),
         (BETA, "ifHCInUcastOctets", unicast_bytes),
-        (BETA, "ifHCInBroadcastPkts", 0),
+        (BETA, "ifHCInBroadcastPkts", 1),
         (BETA, "ifInErrors", 0),
     ] {
         assert_eq!(rig.counter(side, member)?, expected, "{member}");
     }
-    assert_eq!(rig.query(BETA, "OID_GEN_RCV_OK")?, 10u64.to_le_bytes());
+    assert_eq!(rig.query(BETA, "OID_GEN_RCV_OK")?, 11u64.to_le_bytes());
     let narrow = rig.adapter(ALPHA).query(constant("OID_GEN_XMIT_OK") as u32, 4);
-    assert_eq!(rig.world().finish(&narrow)?, Ok(10u32.to_le_bytes().into()));
+    assert_eq!(rig.world().finish(&narrow)?, Ok(11u32.to_le_bytes().into()));
     Ok(())
 }
 

@@ -21,7 +21,7 @@ pub const MTU: usize = 2044;
 pub const MOMENT: Duration = Duration::from_millis(50);
 
 ribs_wdk_abi::constants! {
-    pub i32: NDIS_STATUS_SUCCESS, NDIS_STATUS_FAILURE, NDIS_STATUS_PAUSED;
+    pub i32: NDIS_STATUS_SUCCESS, NDIS_STATUS_FAILURE, NDIS_STATUS_PAUSED, NDIS_STATUS_SEND_ABORTED;
 }
 
 /// Runs `test` under several schedules, with each kind of DMA.
@@ -74,11 +74,13 @@ impl Rig {
         rig.acquaint().map(|()| rig)
     }
 
-    /// Runs until both links are up, and alpha has a path to beta and any connection.
+    /// Runs until both links are up, each side knows the other, and alpha has a path to beta and any connection.
     pub fn acquaint(&mut self) -> Result<()> {
         self.0.wait_for_links()?;
-        self.send(BETA, [self.arp_request(BETA)])?;
-        assert_eq!(self.received(ALPHA), [self.arp_request(BETA)]);
+        for side in [ALPHA, BETA] {
+            self.send(side, [self.arp_request(side)])?;
+            assert_eq!(self.received(1 - side), [self.arp_request(side)]);
+        }
         self.transfer(self.packets(1, 100))
     }
 

@@ -262,8 +262,9 @@ impl Connections {
         }
     }
 
-    pub fn close(&mut self, id: ConnectionId) {
-        self.entry(id).map(Entry::close);
+    /// False if it was ending already.
+    pub fn close(&mut self, id: ConnectionId) -> bool {
+        self.entry(id).is_some_and(Entry::close)
     }
 
     pub fn close_at(&mut self, place: usize) {

@@ -151,18 +151,23 @@ fn guess(Mac(mac): Mac) -> Option<IpAddr> {
 }
 
 impl Groups {
-    pub(crate) fn new(pkey: u16, lifetime: Duration) -> Self {
-        Self {
+    /// Takes all its memory now, since nothing would repeat a failed attempt to listen.
+    pub(crate) fn new(pkey: u16, lifetime: Duration) -> ibbus::Result<Self> {
+        let (mut entries, mut by_mgid) = (Vec::new(), hashbrown::HashMap::default());
+        entries.try_reserve_exact(CAPACITY)?;
+        // A table that is at most half full clears out removed keys in place.
+        by_mgid.try_reserve(2 * CAPACITY).or(Err(Status::NO_MEMORY))?;
+        Ok(Self {
             pkey,
             lifetime,
-            entries: Vec::new(),
-            by_mgid: Default::default(),
+            entries,
+            by_mgid,
             up: false,
             running: 0,
             cursor: 0,
             deadline: NEVER,
             news: false,
-        }
+        })
     }
 
     fn all(&mut self) -> impl Iterator<Item = &mut Entry> {
@@ -186,7 +191,6 @@ impl Groups {
         self.by_mgid.try_reserve(1).ok()?;
         let index = self.entries.iter().position(Option::is_none).unwrap_or(self.entries.len());
         if index == self.entries.len() {
-            self.entries.try_reserve(1).ok()?;
             self.entries.push(None);
         }
         *self.entries.get_mut(index)? = Some(Entry {

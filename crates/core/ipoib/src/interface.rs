@@ -90,7 +90,7 @@ impl Interface {
         let mac = mac_of(port, pkey);
         Ok(Self {
             neighbours: Neighbours::new(mac, pkey)?,
-            groups: Groups::new(pkey, group_lifetime),
+            groups: Groups::new(pkey, group_lifetime)?,
             connections,
             filter: Filter::new()?,
             dhcp: Dhcp::new(port, pkey, mac),

@@ -19,7 +19,7 @@ ribs_wdk_abi::constants! {
         NET_IF_DIRECTION_SENDRECEIVE, NET_IF_CONNECTION_DEDICATED;
     u16: IF_TYPE_ETHERNET_CSMACD;
     u64: NDIS_LINK_SPEED_UNKNOWN;
-    i32: NDIS_STATUS_LINK_STATE;
+    i32: NDIS_STATUS_L2_MTU_SIZE_CHANGE, NDIS_STATUS_LINK_STATE;
 }
 
 /// An adapter's address and sizes.
@@ -58,7 +58,7 @@ impl Adapter {
 
     /// Reports the link's speed in bits a second, or with `None` that it is down.
     pub fn indicate_link(&self, speed: Option<u64>) {
-        let mut state = sys::NDIS_LINK_STATE {
+        let state = sys::NDIS_LINK_STATE {
             Header: header!(
                 NDIS_OBJECT_TYPE_DEFAULT,
                 NDIS_LINK_STATE_REVISION_1,
@@ -74,6 +74,16 @@ impl Adapter {
             PauseFunctions: NdisPauseFunctionsUnsupported,
             AutoNegotiationFlags: oid::AUTO_NEGOTIATED,
         };
+        self.indicate_status(NDIS_STATUS_LINK_STATE, state);
+    }
+
+    /// Reports a new MTU, which the description has to give from now on. NDIS then pauses and
+    /// restarts the adapter. This is how NetAdapterCx does it; `ndis.h` has it since NDIS 6.50.
+    pub fn indicate_mtu(&self, _: &Passive, mtu: u32) {
+        self.indicate_status(NDIS_STATUS_L2_MTU_SIZE_CHANGE, mtu);
+    }
+
+    fn indicate_status<T>(&self, code: sys::NDIS_STATUS, mut buffer: T) {
         let mut indication = sys::NDIS_STATUS_INDICATION {
             Header: header!(
                 NDIS_OBJECT_TYPE_STATUS_INDICATION,
@@ -81,9 +91,9 @@ impl Adapter {
                 NDIS_SIZEOF_STATUS_INDICATION_REVISION_1
             ),
             SourceHandle: self.0,
-            StatusCode: NDIS_STATUS_LINK_STATE,
-            StatusBuffer: (&raw mut state).cast(),
-            StatusBufferSize: size_of_val(&state) as u32,
+            StatusCode: code,
+            StatusBuffer: (&raw mut buffer).cast(),
+            StatusBufferSize: size_of::<T>() as u32,
             ..Default::default()
         };
         // SAFETY: both structures outlive the call.

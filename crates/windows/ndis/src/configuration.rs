@@ -12,6 +12,7 @@ use crate::sys::{self, NDIS_HANDLE, header};
 
 ribs_wdk_abi::constants! {
     u32: NdisParameterInteger, NdisParameterHexInteger, NdisParameterString;
+    i32: NDIS_STATUS_RESOURCES;
 }
 ribs_wdk_abi::assert_layout!(UNICODE_STRING { Length, MaximumLength, Buffer });
 
@@ -47,8 +48,9 @@ impl Adapter {
 }
 
 impl Configuration<'_> {
-    /// The setting with a name of up to 31 characters, if there is one.
-    pub fn read(&self, name: &str) -> Option<Value<'_>> {
+    /// The setting with a name of up to 31 characters, if there is one. Only a want of memory is
+    /// an error.
+    pub fn read(&self, name: &str) -> Result<Option<Value<'_>>> {
         let mut units = [0; 32];
         let mut length = 0;
         for (to, unit) in units.iter_mut().take(31).zip(name.encode_utf16()) {
@@ -66,16 +68,18 @@ impl Configuration<'_> {
         unsafe {
             let kind = NdisParameterString;
             sys::NdisReadConfiguration(&mut status, &mut value, self.handle, &mut keyword, kind);
-            NtStatus(status).ok().ok()?;
+            if let Err(error) = NtStatus(status).ok() {
+                return if status == NDIS_STATUS_RESOURCES { Err(error) } else { Ok(None) };
+            }
             let (kind, data) = ((*value).ParameterType, &(*value).ParameterData);
-            Some(if kind == NdisParameterInteger || kind == NdisParameterHexInteger {
+            Ok(Some(if kind == NdisParameterInteger || kind == NdisParameterHexInteger {
                 Value::Number(data.IntegerData)
             } else if kind == NdisParameterString && !data.StringData.Buffer.is_null() {
                 let UNICODE_STRING { Buffer, Length, .. } = data.StringData;
                 Value::Text(slice::from_raw_parts(Buffer, usize::from(Length / 2)))
             } else {
                 Value::Other
-            })
+            }))
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Safe wrappers for NDIS 6.30 miniports that look like Ethernet and sit on a WDM bus.
+//! Safe wrappers for NDIS 6.60 miniports that look like Ethernet and sit on a WDM bus.
 //!
 //! A driver implements [`Miniport`] and calls [`register`] from its `DriverEntry`. Every call may
 //! be made at or below `DISPATCH_LEVEL`, unless it takes a `Passive` token.

@@ -48,7 +48,7 @@ pub trait Miniport: Sync + Sized + 'static {
     /// Whether [`Self::stop`] has been called.
     fn is_stopped(&self) -> bool;
 
-    /// Lets traffic flow. The MTU in the description may change here, and only here.
+    /// Lets traffic flow.
     fn restart(&self, passive: &Passive);
     /// Refuses sends and stops indicating. Ready once every send is completed and every indicated
     /// frame is back; if that is later, [`Adapter::pause_complete`] says when.

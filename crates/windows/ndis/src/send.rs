@@ -12,7 +12,8 @@ use crate::sys::{NET_BUFFER, NET_BUFFER_LIST};
 
 ribs_wdk_abi::constants! {
     i32: NDIS_STATUS_SUCCESS, NDIS_STATUS_FAILURE, NDIS_STATUS_INVALID_LENGTH, NDIS_STATUS_PAUSED,
-        NDIS_STATUS_NOT_ACCEPTED, NDIS_STATUS_RESOURCES, NDIS_STATUS_SEND_ABORTED;
+        NDIS_STATUS_NOT_ACCEPTED, NDIS_STATUS_RESOURCES, NDIS_STATUS_SEND_ABORTED,
+        NDIS_STATUS_LOW_POWER_STATE;
     usize: NetBufferListCancelId;
 }
 ribs_wdk_abi::assert_layout!(MDL { Next, ByteCount });
@@ -26,6 +27,7 @@ pub enum SendStatus {
     InvalidLength = NDIS_STATUS_INVALID_LENGTH,
     Resources = NDIS_STATUS_RESOURCES,
     Paused = NDIS_STATUS_PAUSED,
+    LowPower = NDIS_STATUS_LOW_POWER_STATE,
     Aborted = NDIS_STATUS_SEND_ABORTED,
     /// The adapter has been removed.
     NotAccepted = NDIS_STATUS_NOT_ACCEPTED,

@@ -1,4 +1,5 @@
-//! The part of `ndis.h` that our miniports use, as NDIS 6.30 declares it.
+//! The part of `ndis.h` that our miniports use, as NDIS 6.30 declares it. Later versions
+//! only append to the structures that NDIS allocates.
 //!
 //! A structure that only NDIS allocates is declared as far as its last member in use.
 

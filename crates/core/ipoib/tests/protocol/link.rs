@@ -6,7 +6,10 @@ use ibbus::{
     Status,
     upper::{Group, PortAttributes, PortState},
 };
+use proptest::{collection::vec, prelude::*, sample::select};
 use ribs_ipoib::{Link, Outage, Request};
+
+use crate::rig::seeded;
 
 const NOW: Duration = Duration::from_secs(100);
 
@@ -124,4 +127,68 @@ fn failed_queues_take_the_link_down_for_a_while() {
     assert_eq!((link.state(), link.request(NOW)), (Err(Outage::Hca(Status::DEVICE_ERROR)), None));
     exchange(&mut link, NOW + Duration::from_secs(1), Request::Join, Ok(group(10_000, 2048)));
     assert!(link.state().is_ok());
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Port(PortState, bool),
+    Answer(Result<(u32, u16), Status>),
+    Fail,
+    Wait(u64),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let states = vec![PortState::DOWN, PortState::ARMED, PortState::ACTIVE, PortState::ACTIVE];
+    let errors = vec![Status::REJECTED, Status::NOT_FOUND, Status::TIMEOUT, Status::NO_MEMORY];
+    let groups = (select(vec![2_500, 10_000, 20_000]), select(vec![1024, 2048, 4096]));
+    prop_oneof![
+        (select(states), prop::bool::weighted(0.9)).prop_map(|(it, is)| Step::Port(it, is)),
+        groups.prop_map(|group| Step::Answer(Ok(group))),
+        select(errors).prop_map(|status| Step::Answer(Err(status))),
+        Just(Step::Fail),
+        (0..20_000u64).prop_map(Step::Wait),
+    ]
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_link_is_up_only_in_a_group_that_fits_and_never_gives_up(steps in vec(step(), 0..60)) {
+        let (mut link, mut now, mut usable, mut asked) = (Link::default(), NOW, false, false);
+        for step in steps {
+            match step {
+                Step::Port(state, member) => {
+                    link.port_changed(Ok(PortAttributes { state, ..port(10_000) }), member);
+                    usable = state == PortState::ACTIVE && member;
+                }
+                Step::Answer(answer) if std::mem::take(&mut asked) => {
+                    link.answered(answer.map(|(rate, mtu)| group(rate, mtu)), now);
+                }
+                Step::Answer(_) => {}
+                Step::Fail => link.failed(Status::DEVICE_ERROR, now),
+                Step::Wait(milliseconds) => now += Duration::from_millis(milliseconds),
+            }
+            if link.request(now).is_some() {
+                prop_assert!(usable && !std::mem::replace(&mut asked, true));
+            }
+            match link.state() {
+                Ok(Group { path, .. }) => {
+                    prop_assert!(usable && path.mtu <= 2048 && path.address.rate <= 10_000);
+                }
+                Err(_) if usable && !asked => {
+                    let latest = now + Duration::from_secs(16);
+                    prop_assert!(link.deadline().is_some_and(|due| due <= latest));
+                }
+                Err(_) => {}
+            }
+        }
+        // An answer that is out of date, one to a query, and the join.
+        for _ in 0..3 {
+            link.answered(Ok(group(10_000, 2048)), now);
+            now += Duration::from_secs(16);
+            link.request(now);
+        }
+        prop_assert_eq!(link.state().is_ok(), usable);
+    }
 }

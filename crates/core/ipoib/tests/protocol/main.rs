@@ -9,4 +9,5 @@ mod discovery;
 mod fragments;
 mod groups;
 mod link;
+mod neighbours;
 mod rig;

@@ -22,7 +22,7 @@ pub(crate) use self::{
     device::{Device, IoAttachDeviceToDeviceStack, IoDeleteDevice, IoDetachDevice},
     driver::Driver,
     irp::{IofCallDriver, IofCompleteRequest, Irp},
-    power::{check_no_power_request, send_system_power},
+    power::{PoRequestPowerIrp, PoSetPowerState, check_no_power_request, send_system_power},
     synchronous::{IoForwardIrpSynchronously, Request},
     turns::Turns,
 };

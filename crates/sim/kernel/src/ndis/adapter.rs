@@ -1,17 +1,13 @@
 //! An adapter, as the host sees it from a protocol driver's place.
 
-use std::{collections::BTreeSet, rc::Rc};
-
-use ribs_wdk_abi::constants;
+use std::{collections::BTreeSet, rc::Rc, time::Duration};
 
 use super::{
     Link, OidError, Packet, Sent,
-    miniport::{Miniport, State},
+    miniport::{Miniport, NDIS_PAUSE_NDIS_INTERNAL, State},
     oid, receive, send,
 };
 use crate::{Kernel, Machine, Task};
-
-constants! { u32: NDIS_PAUSE_NDIS_INTERNAL; }
 
 /// A network adapter of a machine.
 #[derive(Clone)]
@@ -41,17 +37,30 @@ impl Adapter<'_> {
         self.miniport.attributes.borrow().mtu as usize
     }
 
+    /// Disconnected while NDIS binds protocols anew for a change of the MTU.
     pub fn link(&self) -> Link {
-        self.miniport.attributes.borrow().link
+        let link = self.miniport.attributes.borrow().link;
+        Link { connected: link.connected && self.miniport.mtu_changes.get() == 0, ..link }
     }
 
     pub fn is_running(&self) -> bool {
         self.miniport.state.get() == State::Running
     }
 
-    /// Sends `packets` as one chain of NET_BUFFER_LISTs, even if the adapter is paused.
+    /// Sends `packets` as one chain of NET_BUFFER_LISTs, even if the adapter is paused. Chains that
+    /// begin with the same addresses and protocol keep their order; others may race on other CPUs.
     pub fn send(&self, packets: impl IntoIterator<Item = impl Into<Packet>>) -> Vec<Sent> {
         send::queue(self.kernel, &self.miniport, packets.into_iter().map(Into::into).collect())
+    }
+
+    /// Asks the driver to abort what it can of the chain that `sent` was in.
+    pub fn cancel(&self, sent: &Sent) {
+        send::cancel(self.kernel, self.miniport.clone(), sent.chain);
+    }
+
+    /// Decides whether a sleep halts the adapter or sends it `OID_PNP_SET_POWER`, in the seed's place.
+    pub fn halt_on_suspend(&self, halt: bool) {
+        self.miniport.halts_on_suspend.set(Some(halt));
     }
 
     /// Takes the oldest frame that the driver has indicated.
@@ -59,42 +68,42 @@ impl Adapter<'_> {
         self.miniport.receives.frames.borrow_mut().pop_front()
     }
 
-    /// While `hold` is set, indicated lists are not returned to the driver, short of a halt.
+    /// While `hold` is set, indicated lists are not returned to the driver, until NDIS itself pauses it.
     pub fn hold_receives(&self, hold: bool) {
         self.miniport.receives.holding.set(hold);
-        receive::give_back_later(self.kernel, self.miniport.clone());
+        receive::give_back_after(self.kernel, self.miniport.clone(), Duration::ZERO);
     }
 
     /// Queries an OID with a buffer of `room` bytes.
     pub fn query(&self, oid: u32, room: usize) -> Task<Result<Vec<u8>, OidError>> {
-        self.control(move |k, miniport| oid::query(k, miniport, oid, room))
+        self.spawn(move |k, miniport| oid::query(k, miniport, oid, room))
     }
 
     pub fn set(&self, oid: u32, data: &[u8]) -> Task<Result<(), OidError>> {
         let data = data.to_vec();
-        self.control(move |k, miniport| oid::set(k, miniport, oid, &data))
+        self.spawn(move |k, miniport| oid::set(k, miniport, oid, &data))
     }
 
     /// Replaces the multicast list, as TCP/IP does. A refusal goes to the trace.
     pub fn set_multicast_list(&self, addresses: &BTreeSet<[u8; 6]>) -> Task<()> {
         let list: Vec<_> = addresses.iter().copied().collect();
-        self.control(move |k, miniport| oid::set_multicast_list(k, miniport, &list))
+        self.spawn(move |k, miniport| oid::set_multicast_list(k, miniport, &list))
     }
 
     pub fn pause(&self) -> Task<()> {
-        self.control(|k, miniport| miniport.pause(k, NDIS_PAUSE_NDIS_INTERNAL))
+        self.spawn(|k, it| it.exclusively(k, || it.pause(k, NDIS_PAUSE_NDIS_INTERNAL)))
     }
 
     /// Gives the NDIS status.
     pub fn restart(&self) -> Task<i32> {
-        self.control(|k, miniport| miniport.restart(k))
+        self.spawn(|k, it| it.exclusively(k, || it.restart(k)))
     }
 
-    fn control<T: 'static>(
+    fn spawn<T: 'static>(
         &self,
         operation: impl FnOnce(&Kernel, &Miniport) -> T + 'static,
     ) -> Task<T> {
         let miniport = self.miniport.clone();
-        self.kernel.spawn("NDIS", move |k| miniport.exclusively(k, || operation(k, &miniport)))
+        self.kernel.spawn("NDIS", move |k| operation(k, &miniport))
     }
 }

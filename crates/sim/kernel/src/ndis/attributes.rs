@@ -1,6 +1,6 @@
-//! What a miniport says of its adapter: attributes at initialization, link states afterwards.
+//! What a miniport says of its adapter: attributes at initialization, status indications afterwards.
 
-use std::fmt;
+use std::{fmt, rc::Rc};
 
 use ribs_sim_base::Topic;
 use ribs_wdk_abi::constants;
@@ -8,7 +8,8 @@ use ribs_wdk_abi::constants;
 use super::{
     abi::*,
     broken,
-    miniport::{Miniport, State},
+    miniport::{Miniport, NDIS_PAUSE_NDIS_INTERNAL, State},
+    power::Supply,
     read_object, require,
 };
 use crate::{Export, Kernel};
@@ -18,7 +19,7 @@ constants! {
         NDIS_OBJECT_TYPE_MINIPORT_ADAPTER_GENERAL_ATTRIBUTES;
     u32: MediaConnectStateConnected, NdisMedium802_3, NDIS_MINIPORT_ATTRIBUTES_NDIS_WDM,
         NDIS_WDM_DRIVER;
-    i32: NDIS_STATUS_LINK_STATE;
+    i32: NDIS_STATUS_L2_MTU_SIZE_CHANGE, NDIS_STATUS_LINK_STATE;
 }
 
 pub(super) const EXPORTS: &[Export] = exports![NdisMIndicateStatusEx, NdisMSetMiniportAttributes];
@@ -34,9 +35,11 @@ pub struct Link {
 #[derive(Default)]
 pub(super) struct Attributes {
     pub context: Option<NDIS_HANDLE>,
+    pub flags: u32,
     pub general: Option<NDIS_MINIPORT_ADAPTER_GENERAL_ATTRIBUTES>,
     pub oids: Vec<u32>,
     pub mac: [u8; 6],
+    /// As protocols know it.
     pub mtu: u32,
     pub link: Link,
 }
@@ -95,6 +98,9 @@ pub(super) fn NdisMSetMiniportAttributes(
         NDIS_OBJECT_TYPE_MINIPORT_ADAPTER_REGISTRATION_ATTRIBUTES => {
             register(k, &miniport, object.cast());
         }
+        NDIS_OBJECT_TYPE_MINIPORT_ADAPTER_GENERAL_ATTRIBUTES if k.allocation_fails() => {
+            return NDIS_STATUS_RESOURCES;
+        }
         NDIS_OBJECT_TYPE_MINIPORT_ADAPTER_GENERAL_ATTRIBUTES => {
             describe(k, &miniport, object.cast())
         }
@@ -117,7 +123,8 @@ fn register(
     let wdm_adapter = attributes.AttributeFlags & NDIS_MINIPORT_ATTRIBUTES_NDIS_WDM != 0;
     let wdm_driver = miniport.driver.handlers.Flags & NDIS_WDM_DRIVER != 0;
     require(k, wdm_adapter == wdm_driver, "the driver and its adapter disagree on NDIS_WDM");
-    miniport.attributes.borrow_mut().context = Some(attributes.MiniportAdapterContext);
+    let (context, flags) = (Some(attributes.MiniportAdapterContext), attributes.AttributeFlags);
+    miniport.attributes.replace(Attributes { context, flags, ..Attributes::default() });
 }
 
 fn describe(
@@ -125,7 +132,7 @@ fn describe(
     miniport: &Miniport,
     object: *const NDIS_MINIPORT_ADAPTER_GENERAL_ATTRIBUTES,
 ) {
-    let context = miniport.attributes.borrow().context;
+    let Attributes { context, flags, .. } = *miniport.attributes.borrow();
     require(k, context.is_some(), "general attributes came before registration attributes");
     let wanted = header!(
         NDIS_OBJECT_TYPE_MINIPORT_ADAPTER_GENERAL_ATTRIBUTES,
@@ -153,7 +160,7 @@ fn describe(
     let connected = general.MediaConnectState == MediaConnectStateConnected;
     let link = Link { connected, speed: general.XmitLinkSpeed };
     let (mtu, general) = (general.MtuSize, Some(general));
-    miniport.attributes.replace(Attributes { context, general, oids, mac, mtu, link });
+    miniport.attributes.replace(Attributes { context, flags, general, oids, mac, mtu, link });
 }
 
 pub(super) fn NdisMIndicateStatusEx(
@@ -164,6 +171,8 @@ pub(super) fn NdisMIndicateStatusEx(
     let miniport = Miniport::named(k, handle);
     let described = miniport.attributes.borrow().general.is_some();
     require(k, described, "a status was indicated before the general attributes were set");
+    let asleep = matches!(miniport.supply.get(), Supply::Asleep { .. });
+    require(k, !asleep, "a status was indicated in a low-power state");
     require(k, k.thread().locks.borrow().is_empty(), "a status was indicated under a lock");
     let wanted = header!(
         NDIS_OBJECT_TYPE_STATUS_INDICATION,
@@ -172,11 +181,35 @@ pub(super) fn NdisMIndicateStatusEx(
     );
     let indication = read_object(k, indication, wanted);
     require(k, indication.SourceHandle == handle, "a status indication has a wrong SourceHandle");
-    if indication.StatusCode != NDIS_STATUS_LINK_STATE {
-        let status = indication.StatusCode;
-        return k.log(Topic::Network, format_args!("{}: status {status:#x}", miniport.name));
+    match indication.StatusCode {
+        NDIS_STATUS_LINK_STATE => change_link(k, &miniport, &indication),
+        NDIS_STATUS_L2_MTU_SIZE_CHANGE => change_mtu(k, miniport, &indication),
+        status => k.log(Topic::Network, format_args!("{}: status {status:#x}", miniport.name)),
     }
+}
 
+/// No page describes this status. NetAdapterCx's documented change of the MTU consists of it, and
+/// Microsoft's tests of XDP show that NDIS then restarts the data path, and may bind it anew.
+fn change_mtu(k: &Kernel, miniport: Rc<Miniport>, indication: &NDIS_STATUS_INDICATION) {
+    let knows_it = miniport.driver.handlers.MinorNdisVersion >= 50;
+    require(k, knows_it, "a miniport older than NDIS 6.50 indicated a new MTU");
+    require(k, indication.StatusBufferSize == 4, "the buffer of a new MTU is not a ULONG");
+    let mtu = k.read(indication.StatusBuffer as *const u32);
+    miniport.attributes.borrow_mut().general.iter_mut().for_each(|general| general.MtuSize = mtu);
+    k.log(Topic::Network, format_args!("{}: MTU {mtu}", miniport.name));
+    miniport.mtu_changes.update(|changes| changes + 1);
+    k.spawn("NDIS", move |k| {
+        miniport.exclusively(k, || {
+            if miniport.state.get() == State::Running && miniport.takes_requests() {
+                miniport.wind_down(k, NDIS_PAUSE_NDIS_INTERNAL);
+                miniport.restart(k);
+            }
+        });
+        miniport.mtu_changes.update(|changes| changes - 1);
+    });
+}
+
+fn change_link(k: &Kernel, miniport: &Miniport, indication: &NDIS_STATUS_INDICATION) {
     let wanted = header!(
         NDIS_OBJECT_TYPE_DEFAULT,
         NDIS_LINK_STATE_REVISION_1,

@@ -84,7 +84,7 @@ pub(super) fn link(k: &Kernel, lists: &[*mut NET_BUFFER_LIST]) -> *mut NET_BUFFE
 
 pub(super) fn NdisAllocateNetBufferListPool(
     k: &Kernel,
-    _owner: NDIS_HANDLE,
+    owner: NDIS_HANDLE,
     parameters: *const NET_BUFFER_LIST_POOL_PARAMETERS,
 ) -> NDIS_HANDLE {
     let wanted = header!(
@@ -100,6 +100,7 @@ pub(super) fn NdisAllocateNetBufferListPool(
     }
     let pool = k.allocate(POOL, size_of::<NDIS_HANDLE>(), k.caller()).addr();
     k.ndis.pools.borrow_mut().insert(pool, 0);
+    k.ndis.holdings.borrow_mut().insert(pool, (POOL, owner));
     pool
 }
 
@@ -108,6 +109,7 @@ pub(super) fn NdisFreeNetBufferListPool(k: &Kernel, pool: *mut u8) {
     if let Some(lists @ 1..) = lists {
         broken(k, format!("a pool was freed before {lists} of its NET_BUFFER_LISTs"));
     }
+    k.ndis.holdings.borrow_mut().remove(&pool.addr());
     k.free(POOL, pool);
 }
 
@@ -143,16 +145,19 @@ pub(super) fn NdisFreeNetBufferList(k: &Kernel, list: *mut NET_BUFFER_LIST) {
 
 pub(super) fn NdisAllocateMdl(
     k: &Kernel,
-    _owner: NDIS_HANDLE,
+    owner: NDIS_HANDLE,
     address: *mut u8,
     length: u32,
 ) -> *mut MDL {
     if k.allocation_fails() {
         return std::ptr::null_mut();
     }
-    k.allocate_mdl(address, length, k.caller())
+    let mdl = k.allocate_mdl(address, length, k.caller());
+    k.ndis.holdings.borrow_mut().insert(mdl.addr(), ("MDL", owner));
+    mdl
 }
 
 pub(super) fn NdisFreeMdl(k: &Kernel, mdl: *mut MDL) {
+    k.ndis.holdings.borrow_mut().remove(&mdl.addr());
     k.free_mdl(mdl);
 }

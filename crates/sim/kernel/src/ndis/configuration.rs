@@ -37,6 +37,7 @@ fn NdisOpenConfigurationEx(
     let Some(key) = key else { return NDIS_STATUS_FAILURE };
     let opened = k.allocate(HANDLE, size_of::<NDIS_HANDLE>(), k.caller()).addr();
     k.ndis.configurations.borrow_mut().insert(opened, Open { key, values: Vec::new() });
+    k.ndis.holdings.borrow_mut().insert(opened, (HANDLE, miniport.handle()));
     k.write(handle, opened);
     NDIS_STATUS_SUCCESS
 }
@@ -89,6 +90,7 @@ fn NdisReadConfiguration(
 
 fn NdisCloseConfiguration(k: &Kernel, handle: NDIS_HANDLE) {
     k.free(HANDLE, handle as *mut u8);
+    k.ndis.holdings.borrow_mut().remove(&handle);
     let open = k.ndis.configurations.borrow_mut().remove(&handle);
     open.into_iter().flat_map(|open| open.values).for_each(|value| k.free(VALUE, value));
 }

@@ -7,7 +7,8 @@ use ribs_wdk_abi::constants;
 use super::{
     abi::*,
     broken,
-    miniport::{Driver, Miniport, Stack, State},
+    miniport::{Driver, Miniport, NDIS_PAUSE_NDIS_INTERNAL, Stack, State},
+    power::ndisPowerDispatch,
     require,
 };
 use crate::{
@@ -20,6 +21,7 @@ constants! {
     u32: FILE_DEVICE_PHYSICAL_NETCARD, NdisDevicePnPEventSurpriseRemoved, NdisHaltDeviceDisabled,
         NdisHaltDeviceStopped, NdisHaltDeviceSurpriseRemoved;
     i32: NDIS_STATUS_BAD_CHARACTERISTICS, NDIS_STATUS_BAD_VERSION, STATUS_UNSUCCESSFUL;
+    usize: PNP_DEVICE_FAILED;
 }
 
 pub(super) const EXPORTS: &[Export] =
@@ -45,7 +47,10 @@ pub(super) fn NdisMRegisterMiniportDriver(
         return NDIS_STATUS_BAD_CHARACTERISTICS;
     }
     let handlers = k.read(characteristics);
-    if (handlers.MajorNdisVersion, handlers.MinorNdisVersion) != (6, 30) {
+    if !matches!(
+        (handlers.MajorNdisVersion, handlers.MinorNdisVersion),
+        (6, 30 | 40 | 50 | 51 | 60)
+    ) {
         return NDIS_STATUS_BAD_VERSION;
     }
     if !is_complete(&handlers) {
@@ -61,9 +66,9 @@ pub(super) fn NdisMRegisterMiniportDriver(
     object.update(k, |object| {
         object.DriverUnload = handlers.UnloadHandler;
         object.MajorFunction[usize::from(IRP_MJ_PNP)] = entry_point!(ndisPnPDispatch: 0..=0);
-        for major in [IRP_MJ_POWER, IRP_MJ_SYSTEM_CONTROL] {
-            object.MajorFunction[usize::from(major)] = entry_point!(ndisPassDown: 0..=2);
-        }
+        object.MajorFunction[usize::from(IRP_MJ_POWER)] = entry_point!(ndisPowerDispatch: 0..=2);
+        object.MajorFunction[usize::from(IRP_MJ_SYSTEM_CONTROL)] =
+            entry_point!(ndisPassDown: 0..=2);
     });
     let add_device = entry_point!(ndisPnPAddDevice: 0..=0);
     k.update(object.read(k).DriverExtension, |extension| extension.AddDevice = add_device);
@@ -138,42 +143,54 @@ pub(super) fn ndisPnPAddDevice(k: &Kernel, object: io::Driver, physical: Device)
     STATUS_SUCCESS
 }
 
-fn miniport_of(k: &Kernel, device: Device) -> Rc<Miniport> {
-    let miniports = k.ndis.miniports.borrow();
-    let found = miniports.iter().find(|miniport| miniport.stack.functional == device);
-    found.expect("NDIS made every device of a miniport driver").clone()
-}
-
 fn ndisPassDown(k: &Kernel, device: Device, irp: Irp) -> NTSTATUS {
-    irp.pass_down(k, miniport_of(k, device).stack.lower)
+    irp.pass_down(k, Miniport::of(k, device).stack.lower)
 }
 
 fn ndisPnPDispatch(k: &Kernel, device: Device, irp: Irp) -> NTSTATUS {
-    let miniport = miniport_of(k, device);
+    let miniport = Miniport::of(k, device);
     let lower = miniport.stack.lower;
-    let halt = |action| miniport.exclusively(k, || miniport.halt(k, action));
+    let halt = |action| {
+        miniport.exclusively(k, || {
+            if action == NdisHaltDeviceSurpriseRemoved && miniport.is_up() {
+                miniport.notify(k, NdisDevicePnPEventSurpriseRemoved, None);
+            }
+            miniport.started.set(false);
+            miniport.paused_by_query.set(false);
+            miniport.halt(k, action);
+        });
+    };
     let minor = irp.current(k).MinorFunction;
     match minor {
         IRP_MN_START_DEVICE => {
-            io::IoForwardIrpSynchronously(k, lower, irp);
-            let mut status = irp.read(k).IoStatus.Status;
+            let mut status = miniport.forward(k, irp);
             if status >= 0 && miniport.exclusively(k, || miniport.start(k)) != NDIS_STATUS_SUCCESS {
                 status = STATUS_UNSUCCESSFUL;
             }
+            miniport.started.set(status >= 0);
             return irp.complete(k, status);
         }
         IRP_MN_STOP_DEVICE => halt(NdisHaltDeviceStopped),
         IRP_MN_REMOVE_DEVICE => halt(NdisHaltDeviceDisabled),
-        IRP_MN_SURPRISE_REMOVAL => miniport.exclusively(k, || {
-            if miniport.state.get() != State::Halted {
-                miniport.notify(k, NdisDevicePnPEventSurpriseRemoved, None);
-                miniport.halt(k, NdisHaltDeviceSurpriseRemoved);
+        IRP_MN_SURPRISE_REMOVAL => halt(NdisHaltDeviceSurpriseRemoved),
+        // NDIS need only ask the protocols, but it may pause an adapter whenever it likes.
+        IRP_MN_QUERY_STOP_DEVICE | IRP_MN_QUERY_REMOVE_DEVICE => miniport.exclusively(k, || {
+            if miniport.state.get() == State::Running && k.random(0..2) == 0 {
+                miniport.paused_by_query.set(true);
+                miniport.wind_down(k, NDIS_PAUSE_NDIS_INTERNAL);
             }
         }),
-        IRP_MN_QUERY_STOP_DEVICE
-        | IRP_MN_CANCEL_STOP_DEVICE
-        | IRP_MN_QUERY_REMOVE_DEVICE
-        | IRP_MN_CANCEL_REMOVE_DEVICE => {}
+        IRP_MN_CANCEL_STOP_DEVICE | IRP_MN_CANCEL_REMOVE_DEVICE => {
+            irp.update(k, |irp| irp.IoStatus.Status = STATUS_SUCCESS);
+            let status = miniport.forward(k, irp);
+            if miniport.paused_by_query.take() {
+                miniport.exclusively(k, || miniport.restart(k));
+            }
+            return irp.complete(k, status);
+        }
+        IRP_MN_QUERY_PNP_DEVICE_STATE if miniport.failed.get() => {
+            irp.update(k, |irp| irp.IoStatus.Information |= PNP_DEVICE_FAILED);
+        }
         _ => return irp.pass_down(k, lower),
     }
     irp.update(k, |irp| irp.IoStatus.Status = STATUS_SUCCESS);

@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    ptr,
     rc::Rc,
     time::Duration,
 };
@@ -10,17 +11,25 @@ use ribs_sim_base::Topic;
 use ribs_wdk_abi::constants;
 
 use super::{
-    abi::*, attributes::Attributes, broken, lend, oid, receive::Receives, require, send::Sends,
+    abi::*,
+    attributes::Attributes,
+    broken, lend, oid,
+    power::Supply,
+    receive::Receives,
+    require,
+    send::{self, Sends},
 };
 use crate::{
     Export, Kernel,
-    io::{self, Device},
+    abi::NTSTATUS,
+    io::{self, Device, Irp},
 };
 
 constants! {
     u32: NdisDevicePnPEventPowerProfileChanged, NdisPowerProfileAcOnLine,
         NdisPortControlStateUncontrolled, NdisPortAuthorized, OID_GEN_MINIPORT_RESTART_ATTRIBUTES,
         NDIS_PAUSE_MINIPORT_DEVICE_REMOVE, NdisHaltDeviceInitializationFailed;
+    pub(super) u32: NDIS_PAUSE_NDIS_INTERNAL;
 }
 
 pub(super) const EXPORTS: &[Export] = exports![NdisMPauseComplete, NdisMRestartComplete];
@@ -60,13 +69,26 @@ pub(super) struct Miniport {
     pub driver: Rc<Driver>,
     pub stack: Stack,
     pub state: Cell<State>,
+    pub supply: Cell<Supply>,
+    /// From its device's start to its stop or removal.
+    pub started: Cell<bool>,
+    /// It did not come back from sleep.
+    pub failed: Cell<bool>,
+    /// The seed decides at each sleep, unless this does.
+    pub halts_on_suspend: Cell<Option<bool>>,
+    /// A pending removal or stop has paused it.
+    pub paused_by_query: Cell<bool>,
+    /// Changes of the MTU that protocols have yet to hear of.
+    pub mtu_changes: Cell<usize>,
     pub attributes: RefCell<Attributes>,
     pub sends: Sends,
     pub receives: Receives,
-    /// The status of a pending restart or OID request, once the driver has given it.
-    pub outcome: Cell<Option<NDIS_STATUS>>,
-    pub oid_request: Cell<*mut NDIS_OID_REQUEST>,
-    /// NDIS does one PnP operation or OID request at a time.
+    pub requests: oid::Requests,
+    /// The status of a pending pause or restart, once the driver has given it.
+    outcome: Cell<Option<NDIS_STATUS>>,
+    /// Calls of its handlers that are under way.
+    calls: Cell<usize>,
+    /// NDIS does one PnP or power operation at a time.
     busy: Cell<bool>,
 }
 
@@ -80,11 +102,18 @@ impl Miniport {
             driver,
             stack,
             state: Cell::new(State::Halted),
+            supply: Cell::new(Supply::On),
+            started: Cell::new(false),
+            failed: Cell::new(false),
+            halts_on_suspend: Cell::new(None),
+            paused_by_query: Cell::new(false),
+            mtu_changes: Cell::new(0),
             attributes: RefCell::default(),
             sends: Sends::default(),
             receives: Receives::default(),
+            requests: oid::Requests::default(),
             outcome: Cell::new(None),
-            oid_request: Cell::default(),
+            calls: Cell::new(0),
             busy: Cell::new(false),
         });
         miniports.push(miniport.clone());
@@ -100,6 +129,12 @@ impl Miniport {
         }
     }
 
+    pub fn of(k: &Kernel, device: Device) -> Rc<Self> {
+        let miniports = k.ndis.miniports.borrow();
+        let found = miniports.iter().find(|miniport| miniport.stack.functional == device);
+        found.expect("NDIS made every device of a miniport driver").clone()
+    }
+
     /// Opaque to the driver, so it points at nothing.
     pub fn handle(&self) -> NDIS_HANDLE {
         !self.stack.functional.0
@@ -108,6 +143,16 @@ impl Miniport {
     /// Whether it is past initialization and short of halting.
     pub fn is_up(&self) -> bool {
         !matches!(self.state.get(), State::Halted | State::Initializing | State::Halting)
+    }
+
+    pub fn takes_requests(&self) -> bool {
+        self.is_up() && self.supply.get() == Supply::On
+    }
+
+    /// Has the drivers below handle `irp`, and takes it back with their status.
+    pub fn forward(&self, k: &Kernel, irp: Irp) -> NTSTATUS {
+        io::IoForwardIrpSynchronously(k, self.stack.lower, irp);
+        irp.read(k).IoStatus.Status
     }
 
     /// Calls one of the driver's handlers, with the adapter's context before the `arguments`.
@@ -120,7 +165,10 @@ impl Miniport {
     ) -> NDIS_STATUS {
         let context = self.attributes.borrow().context.expect("checked at initialization");
         let [a, b, c] = [0, 1, 2].map(|index| arguments.get(index).copied().unwrap_or(0));
-        io::call(k, what, handler, [context, a, b, c])
+        self.calls.update(|calls| calls + 1);
+        let status = io::call(k, what, handler, [context, a, b, c]);
+        self.calls.update(|calls| calls - 1);
+        status
     }
 
     pub fn exclusively<R>(&self, k: &Kernel, operation: impl FnOnce() -> R) -> R {
@@ -132,26 +180,20 @@ impl Miniport {
 
     /// Takes a halted adapter to Running, as when a protocol binds to it.
     pub fn start(&self, k: &Kernel) -> NDIS_STATUS {
-        let status = self.initialize(k);
-        if status != NDIS_STATUS_SUCCESS {
-            k.log(
-                Topic::Network,
-                format_args!("{}: initialization failed, {status:#x}", self.name),
-            );
-            return status;
+        self.supply.set(Supply::On);
+        self.requests.forget_settings();
+        let mut status = self.initialize(k);
+        if status == NDIS_STATUS_SUCCESS {
+            oid::bind(k, self);
+            status = self.restart(k);
         }
-        lend(k, NdisPowerProfileAcOnLine, |profile| {
-            self.notify(k, NdisDevicePnPEventPowerProfileChanged, Some(profile));
-        });
-        oid::bind(k, self);
-        let status = self.restart(k);
         if status != NDIS_STATUS_SUCCESS {
             self.halt(k, NdisHaltDeviceInitializationFailed);
         }
         status
     }
 
-    fn initialize(&self, k: &Kernel) -> NDIS_STATUS {
+    pub fn initialize(&self, k: &Kernel) -> NDIS_STATUS {
         self.state.set(State::Initializing);
         self.attributes.take();
         let port = NDIS_PORT_AUTHENTICATION_PARAMETERS {
@@ -187,15 +229,22 @@ impl Miniport {
             require(k, described, "MiniportInitializeEx succeeded without general attributes");
             self.state.set(State::Paused);
             k.log(Topic::Network, format_args!("{}: {}", self.name, self.attributes.borrow()));
+            lend(k, NdisPowerProfileAcOnLine, |profile| {
+                self.notify(k, NdisDevicePnPEventPowerProfileChanged, Some(profile));
+            });
         } else {
-            self.state.set(State::Halted);
+            self.halted(k, "a failed MiniportInitializeEx");
+            k.log(
+                Topic::Network,
+                format_args!("{}: initialization failed, {status:#x}", self.name),
+            );
         }
         status
     }
 
-    /// Does nothing unless the adapter is paused.
+    /// Does nothing unless the adapter is paused and has power.
     pub fn restart(&self, k: &Kernel) -> NDIS_STATUS {
-        if self.state.get() != State::Paused {
+        if self.state.get() != State::Paused || self.supply.get() != Supply::On {
             return NDIS_STATUS_SUCCESS;
         }
         self.state.set(State::Restarting);
@@ -205,41 +254,41 @@ impl Miniport {
             DataLength: size_of::<NDIS_RESTART_GENERAL_ATTRIBUTES>() as u32,
             Data: self.attributes.borrow().for_restart(),
         };
-        let status = lend(k, attributes, |RestartAttributes| {
+        let status = lend(k, attributes, |attributes| {
             let Header = header!(
                 NDIS_OBJECT_TYPE_DEFAULT,
                 NDIS_MINIPORT_RESTART_PARAMETERS_REVISION_1,
                 NDIS_SIZEOF_MINIPORT_RESTART_PARAMETERS_REVISION_1
             );
+            let RestartAttributes = if k.random(0..4) == 0 { ptr::null_mut() } else { attributes };
             let parameters =
                 NDIS_MINIPORT_RESTART_PARAMETERS { Header, RestartAttributes, Flags: 0 };
-            let status = lend(k, parameters, |parameters| {
-                let status = self.call(
-                    k,
-                    "MiniportRestart",
-                    self.driver.handlers.RestartHandler,
-                    &[parameters.addr()],
-                );
-                self.finish(k, "MiniportRestart", status, COMPLETION_LIMIT)
-            });
-            self.attributes.borrow_mut().mtu = k.read(RestartAttributes).Data.MtuSize;
+            let handler = self.driver.handlers.RestartHandler;
+            let status = self.change_state(k, "MiniportRestart", handler, parameters);
+            self.attributes.borrow_mut().mtu = k.read(attributes).Data.MtuSize;
             status
         });
         self.state.set(if status == NDIS_STATUS_SUCCESS { State::Running } else { State::Paused });
         status
     }
 
-    /// The final status of an operation whose handler returned `status`.
-    pub fn finish(
+    /// Calls a handler that may pend, and gives its final status.
+    fn change_state<P>(
         &self,
         k: &Kernel,
-        what: &str,
-        status: NDIS_STATUS,
-        limit: Duration,
+        what: &'static str,
+        handler: usize,
+        parameters: P,
     ) -> NDIS_STATUS {
-        if status == NDIS_STATUS_PENDING {
-            k.wait_until("a miniport", Some(limit), || self.outcome.get().is_some());
-        }
+        let (limit, start) = (COMPLETION_LIMIT, k.now());
+        let status = lend(k, parameters, |parameters| {
+            let status = self.call(k, what, handler, &[parameters.addr()]);
+            if status == NDIS_STATUS_PENDING {
+                let left = limit.saturating_sub(k.now() - start);
+                k.wait_until("a miniport", Some(left), || self.outcome.get().is_some());
+            }
+            status
+        });
         match (status, self.outcome.take()) {
             (NDIS_STATUS_PENDING, Some(status)) => status,
             (NDIS_STATUS_PENDING, None) => broken(k, format!("{what} took more than {limit:?}")),
@@ -260,15 +309,11 @@ impl Miniport {
             NDIS_SIZEOF_MINIPORT_PAUSE_PARAMETERS_REVISION_1
         );
         let parameters = NDIS_MINIPORT_PAUSE_PARAMETERS { Header, Flags: 0, PauseReason };
-        let status = lend(k, parameters, |parameters| {
-            let status = self.call(
-                k,
-                "MiniportPause",
-                self.driver.handlers.PauseHandler,
-                &[parameters.addr()],
-            );
-            self.finish(k, "MiniportPause", status, COMPLETION_LIMIT)
-        });
+        if k.random(0..2) == 0 {
+            oid::query_statistics_meanwhile(k, Self::of(k, self.stack.functional));
+        }
+        let handler = self.driver.handlers.PauseHandler;
+        let status = self.change_state(k, "MiniportPause", handler, parameters);
         require(k, status == NDIS_STATUS_SUCCESS, "MiniportPause failed");
         if self.state.get() == State::Pausing {
             self.paused(k);
@@ -281,18 +326,33 @@ impl Miniport {
         self.state.set(State::Paused);
     }
 
+    /// Pauses the adapter as its protocols leave: they return what they hold, and may cancel sends.
+    pub fn wind_down(&self, k: &Kernel, reason: u32) {
+        self.receives.release(k, self);
+        send::cancel_any_meanwhile(k, Self::of(k, self.stack.functional));
+        self.pause(k, reason);
+    }
+
     /// Pauses and halts the adapter, unless it is halted.
     pub fn halt(&self, k: &Kernel, action: u32) {
         if self.state.get() == State::Halted {
             return;
         }
-        self.receives.release(k, self);
-        self.pause(k, NDIS_PAUSE_MINIPORT_DEVICE_REMOVE);
+        self.wind_down(k, NDIS_PAUSE_MINIPORT_DEVICE_REMOVE);
         self.state.set(State::Halting);
-        k.wait_until("the data path", None, || self.sends.is_idle() && self.receives.is_idle());
+        let is_idle = || self.calls.get() == 0 && self.requests.is_idle();
+        k.wait_until("a miniport's handlers", None, is_idle);
         self.call(k, "MiniportHaltEx", self.driver.handlers.HaltHandlerEx, &[action as usize]);
-        self.state.set(State::Halted);
+        self.halted(k, "MiniportHaltEx");
         k.log(Topic::Network, format_args!("{}: halted", self.name));
+    }
+
+    fn halted(&self, k: &Kernel, by: &str) {
+        self.state.set(State::Halted);
+        let held = k.ndis.holdings.borrow().values().copied().find(|it| it.1 == self.handle());
+        if let Some((kind, _)) = held {
+            broken(k, format!("{by} left its {kind} behind"));
+        }
     }
 
     pub fn notify(&self, k: &Kernel, DevicePnPEvent: u32, information: Option<*mut u32>) {

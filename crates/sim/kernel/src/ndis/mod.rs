@@ -1,4 +1,4 @@
-//! NDIS, as far as a connectionless 6.30 miniport with a WDM lower edge needs it.
+//! NDIS, as far as a connectionless miniport of version 6.30 to 6.60 with a WDM lower edge needs it.
 //!
 //! NDIS is the function driver of a miniport's device. Above it, in place of a protocol driver, the
 //! host holds an [`Adapter`].
@@ -11,6 +11,7 @@ mod configuration;
 mod device;
 mod miniport;
 mod oid;
+mod power;
 mod receive;
 mod send;
 #[cfg(test)]
@@ -49,6 +50,8 @@ pub(crate) struct State {
     /// How many NET_BUFFER_LISTs each pool has given out.
     pools: RefCell<BTreeMap<NDIS_HANDLE, usize>>,
     configurations: RefCell<BTreeMap<NDIS_HANDLE, configuration::Open>>,
+    /// The pools, MDLs and configurations that adapters hold: what each is, and for which handle.
+    holdings: RefCell<BTreeMap<usize, (&'static str, NDIS_HANDLE)>>,
 }
 
 /// Everything that NDIS gives a driver is an allocation, which the pool reports.

@@ -1,18 +1,24 @@
-//! OID requests.
+//! OID requests. They come one at a time, but also during a pause or a restart.
 
-use std::time::Duration;
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::Rc,
+    time::Duration,
+};
 
 use ribs_sim_base::Topic;
 use ribs_wdk_abi::constants;
 
-use super::{abi::*, broken, lend, miniport::Miniport, require};
+use super::{abi::*, broken, lend, miniport::Miniport, power::Supply, require};
 use crate::{Export, ImageId, Kernel};
 
 constants! {
     u32: NdisRequestQueryInformation, NdisRequestSetInformation, NDIS_PACKET_TYPE_DIRECTED,
         NDIS_PACKET_TYPE_MULTICAST, NDIS_PACKET_TYPE_BROADCAST, OID_GEN_CURRENT_LOOKAHEAD,
-        OID_GEN_CURRENT_PACKET_FILTER, OID_802_3_MULTICAST_LIST;
-    i32: NDIS_STATUS_BUFFER_TOO_SHORT, NDIS_STATUS_INVALID_LENGTH, NDIS_STATUS_ADAPTER_NOT_READY;
+        OID_GEN_CURRENT_PACKET_FILTER, OID_802_3_MULTICAST_LIST, OID_GEN_STATISTICS,
+        OID_PNP_QUERY_POWER, OID_PNP_SET_POWER, NdisDeviceStateD0;
+    i32: NDIS_STATUS_NOT_ACCEPTED, NDIS_STATUS_BUFFER_TOO_SHORT, NDIS_STATUS_INVALID_LENGTH, NDIS_STATUS_ADAPTER_NOT_READY;
 }
 
 pub(super) const EXPORTS: &[Export] = exports![NdisMOidRequestComplete];
@@ -53,17 +59,85 @@ pub struct OidError {
     pub bytes_needed: u32,
 }
 
+#[derive(Default)]
+pub(super) struct Requests {
+    busy: Cell<bool>,
+    /// The request that the driver has, and its status once the driver has completed it.
+    current: Cell<*mut NDIS_OID_REQUEST>,
+    outcome: Cell<Option<NDIS_STATUS>>,
+    /// What protocols have set, and NDIS sets again after a sleep.
+    settings: RefCell<BTreeMap<u32, Vec<u8>>>,
+}
+
+impl Requests {
+    pub fn is_idle(&self) -> bool {
+        !self.busy.get()
+    }
+
+    pub fn forget_settings(&self) {
+        self.settings.take();
+    }
+}
+
+/// The right to make requests of an adapter.
+struct Turn<'a> {
+    k: &'a Kernel,
+    miniport: &'a Miniport,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.miniport.requests.busy.set(false);
+    }
+}
+
 pub(super) fn query(
     k: &Kernel,
     miniport: &Miniport,
     oid: u32,
     room: usize,
 ) -> Result<Vec<u8>, OidError> {
-    request(k, miniport, NdisRequestQueryInformation, oid, &vec![0xa5; room])
+    Turn::take(k, miniport).query(oid, room)
 }
 
 pub(super) fn set(k: &Kernel, miniport: &Miniport, oid: u32, data: &[u8]) -> Result<(), OidError> {
-    request(k, miniport, NdisRequestSetInformation, oid, data).map(drop)
+    Turn::take(k, miniport).set(oid, data)
+}
+
+/// As a performance monitor may, at any moment.
+pub(super) fn query_statistics_meanwhile(k: &Kernel, miniport: Rc<Miniport>) {
+    let room = ribs_wdk_abi::layout("NDIS_STATISTICS_INFO").size;
+    k.spawn("monitor", move |k| query(k, &miniport, OID_GEN_STATISTICS, room).is_ok());
+}
+
+/// Tells the adapter of a device power state, which is `supply` to NDIS.
+pub(super) fn set_power(k: &Kernel, miniport: &Miniport, state: u32, supply: Supply) {
+    let (turn, bytes) = (Turn::take(k, miniport), state.to_le_bytes());
+    miniport.supply.set(Supply::On);
+    if state != NdisDeviceStateD0 {
+        let answer = turn.request(NdisRequestQueryInformation, OID_PNP_QUERY_POWER, &bytes);
+        require(k, answer.is_ok(), "OID_PNP_QUERY_POWER failed");
+    }
+    match turn.set(OID_PNP_SET_POWER, &bytes) {
+        Ok(()) | Err(OidError { status: NDIS_STATUS_NOT_ACCEPTED, .. }) => {}
+        Err(OidError { status, .. }) => {
+            k.violation(format!("OID_PNP_SET_POWER failed, {status:#x}"))
+        }
+    }
+    miniport.supply.set(supply);
+}
+
+/// Sets again what protocols had set before a sleep, or during it.
+pub(super) fn restore(k: &Kernel, miniport: &Miniport) {
+    let turn = Turn::take(k, miniport);
+    for (oid, data) in miniport.requests.settings.take() {
+        if let Err(OidError { status, .. }) = turn.set(oid, &data) {
+            k.log(
+                Topic::Network,
+                format_args!("{}: OID {oid:#x} failed, {status:#x}", miniport.name),
+            );
+        }
+    }
 }
 
 pub(super) fn set_multicast_list(k: &Kernel, miniport: &Miniport, list: &[[u8; 6]]) {
@@ -80,9 +154,10 @@ pub(super) fn bind(k: &Kernel, miniport: &Miniport) {
         let listed = miniport.attributes.borrow().oids.contains(&oid);
         require(k, listed, format_args!("SupportedOidList lacks the mandatory {name}"));
     }
+    let turn = Turn::take(k, miniport);
     for (oid, name) in MANDATORY_QUERIES {
-        let answer = query(k, miniport, oid, 0)
-            .or_else(|refusal| query(k, miniport, oid, refusal.bytes_needed as usize));
+        let answer =
+            turn.query(oid, 0).or_else(|refusal| turn.query(oid, refusal.bytes_needed as usize));
         if let Err(OidError { status, .. }) = answer {
             broken(k, format!("a query of the mandatory {name} failed, {status:#x}"));
         }
@@ -91,61 +166,90 @@ pub(super) fn bind(k: &Kernel, miniport: &Miniport) {
         NDIS_PACKET_TYPE_DIRECTED | NDIS_PACKET_TYPE_MULTICAST | NDIS_PACKET_TYPE_BROADCAST;
     for (oid, value) in [(OID_GEN_CURRENT_LOOKAHEAD, 128), (OID_GEN_CURRENT_PACKET_FILTER, filter)]
     {
-        if let Err(OidError { status, .. }) = set(k, miniport, oid, &value.to_le_bytes()) {
+        if let Err(OidError { status, .. }) = turn.set(oid, &value.to_le_bytes()) {
             broken(k, format!("setting the mandatory OID {oid:#x} failed, {status:#x}"));
         }
     }
 }
 
-/// Returns the bytes that the driver wrote or read.
-fn request(
-    k: &Kernel,
-    miniport: &Miniport,
-    RequestType: u32,
-    Oid: u32,
-    data: &[u8],
-) -> Result<Vec<u8>, OidError> {
-    const KIND: &str = "OID buffer";
-    if !miniport.is_up() {
-        return Err(OidError { status: NDIS_STATUS_ADAPTER_NOT_READY, bytes_needed: 0 });
+impl<'a> Turn<'a> {
+    fn take(k: &'a Kernel, miniport: &'a Miniport) -> Self {
+        k.wait_until("another OID request", None, || !miniport.requests.busy.replace(true));
+        Self { k, miniport }
     }
-    let buffer = (!data.is_empty()).then(|| k.allocate(KIND, data.len(), ImageId::KERNEL));
-    let InformationBuffer = buffer.unwrap_or_default();
-    k.write_bytes(InformationBuffer, data);
-    let request = NDIS_OID_REQUEST {
-        Header: header!(
-            NDIS_OBJECT_TYPE_OID_REQUEST,
-            NDIS_OID_REQUEST_REVISION_1,
-            NDIS_SIZEOF_OID_REQUEST_REVISION_1
-        ),
-        RequestType,
-        Oid,
-        InformationBuffer,
-        InformationBufferLength: data.len() as u32,
-        ..Default::default()
-    };
-    let (status, NDIS_OID_REQUEST { BytesDone, BytesNeeded, .. }) = lend(k, request, |request| {
-        miniport.oid_request.set(request);
-        let status = miniport.call(
-            k,
-            "MiniportOidRequest",
-            miniport.driver.handlers.OidRequestHandler,
-            &[request.addr()],
-        );
-        let status = miniport.finish(k, "MiniportOidRequest", status, COMPLETION_LIMIT);
-        miniport.oid_request.take();
-        (status, k.read(request))
-    });
-    require(k, BytesDone as usize <= data.len(), "an OID request claims more than its buffer");
-    let too_short = [NDIS_STATUS_BUFFER_TOO_SHORT, NDIS_STATUS_INVALID_LENGTH].contains(&status);
-    require(k, !too_short || BytesNeeded != 0, "an OID buffer was refused without BytesNeeded");
-    let bytes = k.read_bytes(InformationBuffer, BytesDone as usize);
-    if let Some(buffer) = buffer {
-        k.free(KIND, buffer);
+
+    fn query(&self, oid: u32, room: usize) -> Result<Vec<u8>, OidError> {
+        self.request(NdisRequestQueryInformation, oid, &vec![0xa5; room])
     }
-    match status {
-        NDIS_STATUS_SUCCESS => Ok(bytes),
-        _ => Err(OidError { status, bytes_needed: BytesNeeded }),
+
+    fn set(&self, oid: u32, data: &[u8]) -> Result<(), OidError> {
+        let result = self.request(NdisRequestSetInformation, oid, data).map(drop);
+        let lasting =
+            [OID_GEN_CURRENT_LOOKAHEAD, OID_GEN_CURRENT_PACKET_FILTER, OID_802_3_MULTICAST_LIST];
+        if lasting.contains(&oid) && (result.is_ok() || !self.miniport.takes_requests()) {
+            self.miniport.requests.settings.borrow_mut().insert(oid, data.to_vec());
+        }
+        result
+    }
+
+    /// Gives the driver `request`, and returns its final status.
+    fn submit(&self, request: *mut NDIS_OID_REQUEST) -> NDIS_STATUS {
+        let Self { k, miniport } = *self;
+        let (Requests { current, outcome, .. }, start) = (&miniport.requests, k.now());
+        current.set(request);
+        let handler = miniport.driver.handlers.OidRequestHandler;
+        let status = miniport.call(k, "MiniportOidRequest", handler, &[request.addr()]);
+        let pended = status == NDIS_STATUS_PENDING;
+        let left = COMPLETION_LIMIT.checked_sub(k.now() - start);
+        let is_done = || !pended || outcome.get().is_some();
+        if left.is_none() || !k.wait_until("a miniport", left, is_done) {
+            k.violation(format_args!("an OID request took more than {COMPLETION_LIMIT:?}"));
+        }
+        current.take();
+        match outcome.take() {
+            Some(_) if !pended => {
+                k.violation("an OID request was completed although it did not pend")
+            }
+            outcome => outcome.unwrap_or(status),
+        }
+    }
+
+    /// Returns the bytes that the driver wrote or read.
+    fn request(&self, RequestType: u32, Oid: u32, data: &[u8]) -> Result<Vec<u8>, OidError> {
+        const KIND: &str = "OID buffer";
+        let k = self.k;
+        if !self.miniport.takes_requests() {
+            return Err(OidError { status: NDIS_STATUS_ADAPTER_NOT_READY, bytes_needed: 0 });
+        }
+        let buffer = (!data.is_empty()).then(|| k.allocate(KIND, data.len(), ImageId::KERNEL));
+        let InformationBuffer = buffer.unwrap_or_default();
+        k.write_bytes(InformationBuffer, data);
+        let request = NDIS_OID_REQUEST {
+            Header: header!(
+                NDIS_OBJECT_TYPE_OID_REQUEST,
+                NDIS_OID_REQUEST_REVISION_1,
+                NDIS_SIZEOF_OID_REQUEST_REVISION_1
+            ),
+            RequestType,
+            Oid,
+            InformationBuffer,
+            InformationBufferLength: data.len() as u32,
+            ..Default::default()
+        };
+        let (status, NDIS_OID_REQUEST { BytesDone, BytesNeeded, .. }) =
+            lend(k, request, |request| (self.submit(request), k.read(request)));
+        require(k, BytesDone as usize <= data.len(), "an OID request claims more than its buffer");
+        let too_short =
+            [NDIS_STATUS_BUFFER_TOO_SHORT, NDIS_STATUS_INVALID_LENGTH].contains(&status);
+        require(k, !too_short || BytesNeeded != 0, "an OID buffer was refused without BytesNeeded");
+        let bytes = k.read_bytes(InformationBuffer, BytesDone as usize);
+        if let Some(buffer) = buffer {
+            k.free(KIND, buffer);
+        }
+        match status {
+            NDIS_STATUS_SUCCESS => Ok(bytes),
+            _ => Err(OidError { status, bytes_needed: BytesNeeded }),
+        }
     }
 }
 
@@ -156,7 +260,11 @@ fn NdisMOidRequestComplete(
     status: NDIS_STATUS,
 ) {
     let miniport = Miniport::named(k, handle);
-    let pending = !request.is_null() && miniport.oid_request.take() == request;
-    require(k, pending, "an OID request that is not pending was completed");
-    miniport.outcome.set(Some(status));
+    if request.is_null() || miniport.requests.current.take() != request {
+        k.violation("an OID request was completed twice, or was never made");
+    }
+    if status == NDIS_STATUS_PENDING {
+        k.violation("an OID request was completed with NDIS_STATUS_PENDING");
+    }
+    miniport.requests.outcome.set(Some(status));
 }

@@ -4,6 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     collections::VecDeque,
     rc::Rc,
+    time::Duration,
 };
 
 use ribs_wdk_abi::constants;
@@ -14,7 +15,7 @@ use super::{
     buffers::{chain, data, link},
     check_dispatch_flag,
     miniport::{Miniport, State},
-    require,
+    require, send,
 };
 use crate::{Export, Kernel};
 
@@ -27,6 +28,8 @@ pub(super) const EXPORTS: &[Export] = exports![NdisMIndicateReceiveNetBufferList
 
 /// Frames that the host has not taken are dropped past this many, oldest first.
 const BACKLOG: usize = 8192;
+/// The longest that an application keeps a list unless it is told to, in microseconds.
+const LATEST_RETURN: usize = 500;
 
 #[derive(Default)]
 pub(super) struct Receives {
@@ -35,17 +38,11 @@ pub(super) struct Receives {
     pub holding: Cell<bool>,
     /// Each with what it held when it was indicated.
     lent: RefCell<Vec<(*mut NET_BUFFER_LIST, Vec<u8>)>>,
-    /// Calls of the miniport's return handler that are under way.
-    returning: Cell<usize>,
 }
 
 impl Receives {
     pub fn lent(&self) -> usize {
         self.lent.borrow().len()
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.returning.get() == 0
     }
 
     /// Stops holding lists, and gives back those that are held.
@@ -54,6 +51,7 @@ impl Receives {
         self.give_back(k, miniport);
     }
 
+    /// Returns the lists as one chain, in any order.
     fn give_back(&self, k: &Kernel, miniport: &Miniport) {
         if self.holding.get() || self.lent() == 0 {
             return;
@@ -64,7 +62,8 @@ impl Receives {
             require(k, frame(k, list) == indicated, "a receive changed before NDIS returned it");
             lists.push(list);
         }
-        self.returning.update(|calls| calls + 1);
+        let turn = k.random(0..lists.len());
+        lists.rotate_left(turn);
         at_any_irql(k, NDIS_RETURN_FLAGS_DISPATCH_LEVEL, |flags| {
             let first = link(k, &lists);
             miniport.call(
@@ -74,7 +73,6 @@ impl Receives {
                 &[first.addr(), flags as usize],
             );
         });
-        self.returning.update(|calls| calls - 1);
     }
 }
 
@@ -118,13 +116,22 @@ pub(super) fn NdisMIndicateReceiveNetBufferLists(
         }
         frames.push_back(bytes);
     }
-    if k.random(0..2) == 0 {
-        receives.give_back(k, &miniport);
-    } else {
-        give_back_later(k, miniport);
+    send::from_callback(k, &miniport);
+    match k.random(0..3) {
+        0 => receives.give_back(k, &miniport),
+        1 => give_back_after(k, miniport.clone(), Duration::ZERO),
+        _ => {
+            let delay = Duration::from_micros(k.random(0..LATEST_RETURN) as u64);
+            give_back_after(k, miniport.clone(), delay);
+        }
     }
 }
 
-pub(super) fn give_back_later(k: &Kernel, miniport: Rc<Miniport>) {
-    k.spawn("application", move |k| miniport.receives.give_back(k, &miniport));
+/// Returns the lists from another thread.
+pub(super) fn give_back_after(k: &Kernel, miniport: Rc<Miniport>, delay: Duration) {
+    k.schedule(k.now() + delay, |k| {
+        if miniport.receives.lent() > 0 {
+            k.spawn("application", move |k| miniport.receives.give_back(k, &miniport));
+        }
+    });
 }

@@ -16,13 +16,15 @@ use super::{
     buffers::{chain, data, link, net_buffer},
     check_dispatch_flag,
     miniport::{Miniport, State},
+    power::Supply,
     require,
 };
 use crate::{Export, ImageId, Kernel, abi::MDL};
 
 constants! {
     u32: NDIS_SEND_FLAGS_DISPATCH_LEVEL, NDIS_SEND_COMPLETE_FLAGS_DISPATCH_LEVEL;
-    i32: NDIS_STATUS_PAUSED;
+    i32: NDIS_STATUS_PAUSED, NDIS_STATUS_SEND_ABORTED;
+    usize: NetBufferListCancelId;
 }
 
 pub(super) const EXPORTS: &[Export] = exports![NdisMSendNetBufferListsComplete];
@@ -31,6 +33,8 @@ const KIND: &str = "part of a send";
 const ETHERNET_HEADER: usize = 14;
 /// The limit of Driver Verifier's rule NdisTimedDataHang, the stricter of its two for sends.
 const COMPLETION_LIMIT: Duration = Duration::from_secs(22);
+/// The most threads that send at once.
+const LANES: usize = 4;
 
 /// What one NET_BUFFER_LIST carries.
 #[derive(Clone, Debug, Default)]
@@ -48,22 +52,36 @@ impl From<Vec<u8>> for Packet {
 }
 
 /// The fate of a [`Packet`].
-#[derive(Clone, Debug, Default)]
-pub struct Sent(Rc<Cell<Option<NDIS_STATUS>>>);
+#[derive(Clone, Debug)]
+pub struct Sent {
+    status: Rc<Cell<Option<NDIS_STATUS>>>,
+    /// The number of its chain, which is its cancellation ID.
+    pub(super) chain: usize,
+}
 
 impl Sent {
     /// The NDIS status, once the send has been completed.
     pub fn status(&self) -> Option<i32> {
-        self.0.get()
+        self.status.get()
     }
 }
 
 #[derive(Default)]
 pub(super) struct Sends {
-    /// Chains that the sending thread has yet to pass on.
-    queue: RefCell<VecDeque<Vec<(Packet, Sent)>>>,
-    thread_runs: Cell<bool>,
+    lanes: [Lane; LANES],
+    chains: Cell<usize>,
+    /// A protocol is sending from within a call by the miniport.
+    nested: Cell<bool>,
+    /// A timer is set for the oldest send.
+    watched: Cell<bool>,
     outstanding: RefCell<BTreeMap<*mut NET_BUFFER_LIST, Outstanding>>,
+}
+
+/// Chains that have yet to be passed on, one after the other.
+#[derive(Default)]
+struct Lane {
+    queue: RefCell<VecDeque<Vec<(Packet, Sent)>>>,
+    busy: Cell<bool>,
 }
 
 struct Outstanding {
@@ -73,6 +91,7 @@ struct Outstanding {
     accepted: bool,
     /// It was given to a paused adapter.
     must_fail: bool,
+    cancelled: bool,
     frames: Vec<Frame>,
 }
 
@@ -87,42 +106,110 @@ impl Sends {
     pub fn accepted(&self) -> usize {
         self.outstanding.borrow().values().filter(|send| send.accepted).count()
     }
+}
 
-    pub fn is_idle(&self) -> bool {
-        !self.thread_runs.get()
+impl Lane {
+    fn drain(&self, k: &Kernel, miniport: &Rc<Miniport>) {
+        if !self.busy.replace(true) {
+            let next = || self.queue.borrow_mut().pop_front();
+            while let Some(packets) = next() {
+                send(k, miniport, packets);
+            }
+            self.busy.set(false);
+        }
     }
 }
 
-/// Has a thread give `packets` to the miniport as one chain, after those queued before.
+/// The lane of a frame's destination, EtherType and IP protocol.
+fn lane_of(k: &Kernel, frame: &[u8]) -> usize {
+    let protocol = if frame.get(12) == Some(&0x86) { 20 } else { 23 };
+    let flow = (0..6).chain([12, 13, protocol]).filter_map(|index| frame.get(index));
+    let hash = flow.fold(k.seed, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x9e37_79b9));
+    (hash >> 32) as usize % k.cpu_count().min(LANES)
+}
+
+/// Has a thread give `packets` to the miniport as one chain.
 pub(super) fn queue(k: &Kernel, miniport: &Rc<Miniport>, packets: Vec<Packet>) -> Vec<Sent> {
-    let packets: Vec<_> = packets.into_iter().map(|packet| (packet, Sent::default())).collect();
-    let fates = packets.iter().map(|(_, sent)| sent.clone()).collect();
-    miniport.sends.queue.borrow_mut().extend((!packets.is_empty()).then_some(packets));
-    if !miniport.sends.thread_runs.replace(true) {
+    let Some(first) = packets.first() else { return Vec::new() };
+    let number = lane_of(k, first.frames.first().map_or(&[], Vec::as_slice));
+    let Sends { lanes, chains, .. } = &miniport.sends;
+    chains.update(|count| count + 1);
+    let fate = |_| Sent { status: Rc::default(), chain: chains.get() };
+    let fates: Vec<_> = packets.iter().map(fate).collect();
+    let mut queue = lanes[number].queue.borrow_mut();
+    if queue.is_empty() && !lanes[number].busy.get() {
         let miniport = miniport.clone();
-        k.spawn("protocol", move |k| {
-            let next = || miniport.sends.queue.borrow_mut().pop_front();
-            while let Some(packets) = next() {
-                send(k, &miniport, packets);
-            }
-            miniport.sends.thread_runs.set(false);
-        });
+        k.spawn("protocol", move |k| miniport.sends.lanes[number].drain(k, &miniport));
     }
+    queue.push_back(packets.into_iter().zip(fates.clone()).collect());
     fates
 }
 
-fn send(k: &Kernel, miniport: &Miniport, packets: Vec<(Packet, Sent)>) {
-    if !miniport.is_up() {
-        return packets.iter().for_each(|(_, sent)| sent.0.set(Some(NDIS_STATUS_PAUSED)));
+/// Lets a protocol send what it has before the miniport's call returns, as TCP does.
+pub(super) fn from_callback(k: &Kernel, miniport: &Rc<Miniport>) {
+    let Sends { lanes, nested, .. } = &miniport.sends;
+    let ready = lanes.iter().find(|lane| !lane.busy.get() && !lane.queue.borrow().is_empty());
+    if let Some(lane) = ready.filter(|_| !nested.get() && k.random(0..2) == 0) {
+        nested.set(true);
+        lane.drain(k, miniport);
+        nested.set(false);
     }
+}
+
+/// Has a thread cancel the sends of a chain.
+pub(super) fn cancel(k: &Kernel, miniport: Rc<Miniport>, chain: usize) {
+    k.spawn("protocol", move |k| {
+        for send in miniport.sends.outstanding.borrow_mut().values_mut() {
+            send.cancelled |= send.sent.chain == chain;
+        }
+        if miniport.takes_requests() {
+            let handler = miniport.driver.handlers.CancelSendHandler;
+            at_any_irql(k, 0, |_| _ = miniport.call(k, "MiniportCancelSend", handler, &[chain]));
+        }
+    });
+}
+
+/// Cancels the newest outstanding chain, if the seed likes.
+pub(super) fn cancel_any_meanwhile(k: &Kernel, miniport: Rc<Miniport>) {
+    let newest = miniport.sends.outstanding.borrow().values().map(|send| send.sent.chain).max();
+    if let Some(chain) = newest.filter(|_| k.random(0..2) == 0) {
+        cancel(k, miniport, chain);
+    }
+}
+
+/// Stops the machine when a send has been outstanding for too long.
+fn watch(k: &Kernel, miniport: Rc<Miniport>) {
+    let oldest = miniport.sends.outstanding.borrow().values().map(|send| send.since).min();
+    let due = oldest.filter(|_| miniport.supply.get() != Supply::Off);
+    let due = due.map(|since| since + COMPLETION_LIMIT);
+    miniport.sends.watched.set(due.is_some());
+    match due {
+        Some(due) if due <= k.now() => {
+            let name = &miniport.name;
+            k.violation(format_args!("{name} has kept a send for {COMPLETION_LIMIT:?}"))
+        }
+        Some(due) => _ = k.schedule(due, |k| watch(k, miniport)),
+        None => {}
+    }
+}
+
+fn send(k: &Kernel, miniport: &Rc<Miniport>, packets: Vec<(Packet, Sent)>) {
+    if !miniport.takes_requests() {
+        return packets.iter().for_each(|(_, sent)| sent.status.set(Some(NDIS_STATUS_PAUSED)));
+    }
+    let chain = packets[0].1.chain;
     let must_fail = miniport.state.get() == State::Paused;
     let outstanding = &miniport.sends.outstanding;
     let mut lists = Vec::new();
     for (packet, sent) in packets {
-        let (list, frames) = build(k, packet);
-        let send = Outstanding { sent, since: k.now(), accepted: false, must_fail, frames };
+        let (list, frames) = build(k, packet, chain);
+        let (since, accepted, cancelled) = (k.now(), false, false);
+        let send = Outstanding { sent, since, accepted, must_fail, cancelled, frames };
         outstanding.borrow_mut().insert(list, send);
         lists.push(list);
+    }
+    if !miniport.sends.watched.get() {
+        watch(k, miniport.clone());
     }
     at_any_irql(k, NDIS_SEND_FLAGS_DISPATCH_LEVEL, |flags| {
         let first = link(k, &lists);
@@ -134,13 +221,15 @@ fn send(k: &Kernel, miniport: &Miniport, packets: Vec<(Packet, Sent)>) {
         );
     });
     for list in lists {
-        outstanding.borrow_mut().entry(list).and_modify(|send| send.accepted = true);
+        // A list that has been completed may have given its address to one of another lane.
+        let accept = |send: &mut Outstanding| send.accepted |= send.sent.chain == chain;
+        outstanding.borrow_mut().entry(list).and_modify(accept);
     }
     let paused = matches!(miniport.state.get(), State::Paused | State::Halting);
     require(k, !paused || miniport.sends.accepted() == 0, "a paused adapter kept a send");
 }
 
-fn build(k: &Kernel, packet: Packet) -> (*mut NET_BUFFER_LIST, Vec<Frame>) {
+fn build(k: &Kernel, packet: Packet, cancel_id: usize) -> (*mut NET_BUFFER_LIST, Vec<Frame>) {
     let mut FirstNetBuffer = ptr::null_mut();
     let mut frames = Vec::new();
     for bytes in packet.frames.into_iter().rev() {
@@ -152,8 +241,9 @@ fn build(k: &Kernel, packet: Packet) -> (*mut NET_BUFFER_LIST, Vec<Frame>) {
     let list = k.allocate(KIND, size_of::<NET_BUFFER_LIST>(), ImageId::KERNEL).cast();
     // Nothing promises a miniport that its own members are zero.
     let (MiniportReserved, Scratch, Status) = ([usize::MAX; 2], usize::MAX, NDIS_STATUS_PENDING);
-    let header =
+    let mut header =
         NET_BUFFER_LIST { FirstNetBuffer, MiniportReserved, Scratch, Status, ..Default::default() };
+    header.NetBufferListInfo[NetBufferListCancelId] = cancel_id;
     k.write(list, header);
     (list, frames)
 }
@@ -214,18 +304,19 @@ pub(super) fn NdisMSendNetBufferListsComplete(
     for list in chain(k, first) {
         let send = outstanding.borrow_mut().remove(&list);
         let Some(send) = send else { broken(k, unknown) };
-        let timely = k.now() - send.since <= COMPLETION_LIMIT;
-        require(k, timely, format_args!("a send took more than {COMPLETION_LIMIT:?}"));
         let status = k.read(list).Status;
         require(k, status != NDIS_STATUS_PENDING, "a send was completed without a status");
+        let unasked = status == NDIS_STATUS_SEND_ABORTED && !send.cancelled;
+        require(k, !unasked, "a send that nobody cancelled was aborted");
         let paused = send.must_fail && miniport.state.get() == State::Paused;
         require(
             k,
             !paused || status == NDIS_STATUS_PAUSED,
             "a paused adapter did not refuse a send",
         );
-        send.sent.0.set(Some(status));
+        send.sent.status.set(Some(status));
         send.frames.into_iter().for_each(|frame| frame.free(k));
         k.free(KIND, list);
     }
+    from_callback(k, &miniport);
 }

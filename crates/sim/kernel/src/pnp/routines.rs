@@ -38,8 +38,15 @@ pub(super) fn IoInvalidateDeviceRelations(k: &Kernel, pdo: Device, kind: u32) {
     }
 }
 
+impl Node {
+    /// Has the device's stack asked whether it has failed.
+    pub fn invalidate_state(self: Rc<Self>, k: &Kernel) {
+        ask_again(k, self, start::poll_state);
+    }
+}
+
 pub(super) fn IoInvalidateDeviceState(k: &Kernel, pdo: Device) {
-    ask_again(k, Node::of(k, pdo), start::poll_state);
+    Node::of(k, pdo).invalidate_state(k);
 }
 
 pub(super) fn IoOpenDeviceRegistryKey(
