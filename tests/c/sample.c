@@ -1,7 +1,5 @@
-/* A driver that uses the headers' inline functions, and commits the fault that FAULT names. */
+/* A driver that uses the headers' inline functions, and commits the fault that its file is named for. */
 #include <ddk/wdm.h>
-
-enum { NONE, LEAK, TIMER, NULL_POINTER, FREED, WAIT, STACK, SPIN, CONSTANT, SMASH, REFUSE, IMPORT };
 
 static const char *const words[] = {"relocated"};
 static const char *const *volatile word = words;
@@ -32,56 +30,23 @@ static void Worker(PVOID context) {
     PsTerminateSystemThread(STATUS_SUCCESS);
 }
 
-__attribute__((noinline)) static void Descend(int depth) {
-    volatile char frame[2048];
-    frame[depth] = 0;
-    if (depth == 0)
-        KeClearEvent(&done);
-    else
-        Descend(depth - 1);
-    frame[0] = frame[depth];
+static BOOLEAN IsNamed(PDRIVER_OBJECT driver, const WCHAR *name) {
+    UNICODE_STRING text;
+    RtlInitUnicodeString(&text, name);
+    return RtlEqualUnicodeString(&driver->DriverExtension->ServiceKeyName, &text, FALSE);
 }
 
 __attribute__((noinline)) static void Misbehave(void) {
-    KIRQL irql;
-    switch (FAULT) {
-    case NULL_POINTER:
-        *(volatile LONG *)(ULONG_PTR)calls = 1;
-        break;
-    case WAIT:
-        KeRaiseIrql(DISPATCH_LEVEL, &irql);
-        KeWaitForSingleObject(&done, Executive, KernelMode, FALSE, NULL);
-        break;
-    case STACK:
-        Descend(12);
-        break;
-    case SPIN:
-        while (calls != 0) {}
-        break;
-    case CONSTANT:
-        *(const char *volatile *)word = NULL;
-        break;
-    case SMASH:
-        __asm__("int $0x29" : : "c"(2)); /* __fastfail, for a stack cookie */
-        break;
-    case IMPORT:
-        ExIsProcessorFeaturePresent(0);
-    }
-    calls++;
+    *(volatile LONG *)(ULONG_PTR)calls = 1;
 }
 
 static void Unload(PDRIVER_OBJECT driver) {
-    LARGE_INTEGER soon = {.QuadPart = -1};
     KeWaitForSingleObject(thread, Executive, KernelMode, FALSE, NULL);
     ObDereferenceObject(thread);
     KeFlushQueuedDpcs();
     DbgPrint("unloading at %I64u\n", KeQueryInterruptTime());
-    if (FAULT != LEAK)
+    if (!IsNamed(driver, L"leak"))
         ExFreePoolWithTag(pool, 'lpmS');
-    if (FAULT == FREED)
-        calls = ((volatile LONG *)pool)[2];
-    if (FAULT == TIMER)
-        KeSetTimer(&timer, soon, &dpc);
 }
 
 NTSTATUS DriverEntry(PDRIVER_OBJECT driver, PUNICODE_STRING path) {
@@ -89,11 +54,12 @@ NTSTATUS DriverEntry(PDRIVER_OBJECT driver, PUNICODE_STRING path) {
     HANDLE handle;
     DbgPrint("%s, call %d, new cookie: %d, %wZ\n", *word, ++calls,
              __security_cookie != 0x2B992DDFA232, &driver->DriverName);
-    if (FAULT == REFUSE)
+    if (IsNamed(driver, L"refuse"))
         return STATUS_NOT_SUPPORTED;
     ExInitializeFastMutex(&mutex);
     KeInitializeEvent(&done, NotificationEvent, FALSE);
-    Misbehave();
+    if (IsNamed(driver, L"null"))
+        Misbehave();
 
     pool = ExAllocatePoolWithTag((POOL_TYPE)512 /* NonPagedPoolNx */, 40, 'lpmS');
     PsCreateSystemThread(&handle, THREAD_ALL_ACCESS, NULL, NULL, NULL, Worker, NULL);

@@ -69,7 +69,11 @@ impl Download {
                 let (from, to) = line.split_once(" wrote 16384 bytes to port ")?;
                 Some((from.to_owned(), to.to_owned()))
             };
-            let found: Vec<_> = printed.lines().filter_map(ends).collect();
+            let found: Vec<_> = printed
+                .lines()
+                .take_while(|line| !line.starts_with("== Stopping"))
+                .filter_map(ends)
+                .collect();
             ensure!(found.len() == 3, "{printed}");
             Ok(found)
         };

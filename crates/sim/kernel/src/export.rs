@@ -15,9 +15,6 @@ use crate::{
 /// The virtual time that a kernel call takes, so that a polling loop sees the clock move.
 const CALL_TIME: Duration = Duration::from_nanos(20);
 
-/// What drivers may use of the 24 KiB kernel stack. Windows' own frames need the rest.
-const DRIVER_STACK: usize = 20 << 10;
-
 /// A routine that drivers can import.
 pub(crate) struct Export {
     pub module: &'static str,
@@ -82,7 +79,8 @@ macro_rules! entry_point {
 }
 
 /// Spills the register arguments to their home space, which puts all arguments in a row after the
-/// return address, and passes on the registers that a stack walk starts from.
+/// return address, and passes on the registers that a stack walk starts from. The kernel's frames go
+/// below a gap.
 macro_rules! thunk {
     ($function:path, $irql:expr) => {{
         extern "win64" fn enter(stack: *const usize, rbp: usize) -> usize {
@@ -98,11 +96,12 @@ macro_rules! thunk {
                 "mov [rsp + 32], r9",
                 "mov rcx, rsp",
                 "mov rdx, rbp",
-                "sub rsp, 40",
-                "call {}",
-                "add rsp, 40",
+                "sub rsp, 40 + {gap}",
+                "call {enter}",
+                "add rsp, 40 + {gap}",
                 "ret",
-                sym enter,
+                enter = sym enter,
+                gap = const $crate::limits::STACK_GAP,
             )
         }
         thunk
@@ -185,31 +184,37 @@ pub(crate) unsafe fn enter<Arguments>(
     let site = Site { rip, rsp: slots.addr(), rbp };
     // SAFETY: as above.
     let body = |k: &Kernel| unsafe { routine.invoke(k, slots) };
-    Kernel::with(|k| k.contain(|| k.serve(name, irql, site, || body(k))))
+    Kernel::with(|k| {
+        let result = k.contain(|| k.serve(name, irql, site, || body(k)));
+        k.resume_counting(rip);
+        result
+    })
 }
 
 impl Kernel {
     /// Calls the driver's `routine` through `call`. It must return at the IRQL that it was called
     /// at. `what` names its role, such as `AddDevice`.
     pub fn call<R>(&self, what: &'static str, routine: usize, call: impl FnOnce() -> R) -> R {
-        self.call_returning_at(self.irql(), what, routine, call)
+        self.call_returning_at(self.irql(), IRQL_UNEXPECTED_VALUE, what, routine, call)
     }
 
-    /// Like [`Self::call`], for a routine whose contract is to change the IRQL.
+    /// Like [`Self::call`], for a routine that must return at `irql`, on pain of the bug check `code`.
     pub(crate) fn call_returning_at<R>(
         &self,
         irql: u8,
+        code: u32,
         what: &'static str,
         routine: usize,
         call: impl FnOnce() -> R,
     ) -> R {
         let thread = self.thread();
         let (locks, regions) = (thread.locks.borrow().len(), thread.critical_regions.get());
-        thread.push(Frame::Call { what, routine, rsp: (&raw const locks).addr() });
-        let result = call();
+        let result = self.cross(what, routine, call);
         if self.irql() != irql {
-            let rule = format!("{what} returned at IRQL {}, not {irql}", self.irql());
-            self.bug_check(IRQL_UNEXPECTED_VALUE, rule);
+            self.bug_check(
+                code,
+                format_args!("{what} returned at IRQL {}, not {irql}", self.irql()),
+            );
         }
         if thread.locks.borrow().len() > locks {
             self.violation(format_args!("{what} returned holding a lock"));
@@ -217,7 +222,6 @@ impl Kernel {
         if thread.critical_regions.get() != regions {
             self.bug_check(APC_INDEX_MISMATCH, format_args!("{what} left a critical region open"));
         }
-        thread.pop();
         result
     }
 
@@ -263,54 +267,9 @@ impl Kernel {
         self.thread().push(Frame::Export { name, site });
         *self.statistics.borrow_mut().calls.entry(name).or_default() += 1;
         self.require_irql(name, irql);
-        let used = self.driver_stack();
-        static MOST: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(7000);
-        if used > 7000
-            && self.image_at(site.rip) != ImageId::HOST
-            && self.image(self.image_at(site.rip)).name.contains("mthca")
-            && MOST.fetch_max(used, std::sync::atomic::Ordering::Relaxed) < used
-        {
-            let parts: Vec<_> = self
-                .thread()
-                .frames
-                .borrow()
-                .windows(2)
-                .filter_map(|pair| match *pair {
-                    [Frame::Call { rsp, .. }, Frame::Export { site, name }] => {
-                        Some((rsp.saturating_sub(site.rsp), name))
-                    }
-                    _ => None,
-                })
-                .collect();
-            std::fs::write(
-                "/tmp/card_stack",
-                format!(
-                    "{}STACK {used} {parts:?}\n",
-                    std::fs::read_to_string("/tmp/card_stack").unwrap_or_default()
-                ),
-            )
-            .unwrap();
-        }
-        if used > DRIVER_STACK {
-            let rule = format!("drivers use {used} bytes of stack, and may use {DRIVER_STACK}");
-            self.bug_check(UNEXPECTED_KERNEL_MODE_TRAP, rule);
-        }
+        self.check_stack();
         self.step();
         self.spend(CALL_TIME);
-    }
-
-    /// The bytes in drivers' own frames on this stack.
-    fn driver_stack(&self) -> usize {
-        let frames = self.thread().frames.borrow();
-        let used = frames.windows(2).map(|pair| match *pair {
-            [Frame::Call { rsp, .. }, Frame::Export { site, .. }]
-                if self.image_at(site.rip) != ImageId::HOST =>
-            {
-                rsp.saturating_sub(site.rsp)
-            }
-            _ => 0,
-        });
-        used.sum()
     }
 
     /// Keeps a panic of the simulator from unwinding into a driver's frames, which would abort the

@@ -23,10 +23,12 @@ mod export;
 
 mod abi;
 mod diagnostics;
+mod ex;
 mod fault;
 mod hal;
 mod io;
 mod ke;
+mod limits;
 mod loader;
 mod machine;
 mod mm;
@@ -45,8 +47,8 @@ mod trap;
 pub use diagnostics::{DumpBlock, EventLogEntry, TraceEvent};
 use export::Export;
 pub use fault::{CallSite, Trigger};
-pub use hal::DmaMode;
 use hal::{Bar, Slot, Vector};
+pub use hal::{BlankCard, DmaMode};
 pub use loader::{Image, ImageId, LoadError};
 pub use machine::{Config, Kernel, Machine, Statistics};
 pub use ndis::{Adapter, Link, OidError, Packet, Sent};
@@ -60,6 +62,7 @@ pub use stop::Stop;
 /// Everything that a driver can import.
 const EXPORTS: &[&[&[Export]]] = &[
     diagnostics::EXPORTS,
+    ex::EXPORTS,
     hal::EXPORTS,
     io::EXPORTS,
     ke::EXPORTS,

@@ -13,8 +13,8 @@ use std::{
 use ribs_sim_base::{Clock, Topic, Trace};
 
 use crate::{
-    DmaMode, Stop, Task, diagnostics, fault, hal, io, ke, loader, mm, ndis, ob, pnp, registry,
-    sched, setup, stop::Unwinding,
+    DmaMode, Stop, Task, diagnostics, ex, fault, hal, io, ke, limits, loader, mm, ndis, ob, pnp,
+    registry, sched, setup, stop::Unwinding,
 };
 
 thread_local! {
@@ -50,6 +50,8 @@ pub struct Statistics {
     pub interrupts: u64,
     /// Calls of drivers' DPC routines.
     pub dpcs: u64,
+    /// The most that one DPC or interrupt has been charged.
+    pub longest_dpc: Duration,
 }
 
 /// A computer that runs Windows drivers. It does nothing until [`Self::advance`] is called.
@@ -67,12 +69,16 @@ pub struct Kernel {
     rng: RefCell<fastrand::Rng>,
     pub(crate) statistics: RefCell<Statistics>,
     pub(crate) stop: OnceCell<Stop>,
+    /// More stacks, for the stop that is about to be recorded.
+    pub(crate) evidence: RefCell<Vec<String>>,
     pub(crate) sched: sched::State,
     pub(crate) diagnostics: diagnostics::State,
+    pub(crate) ex: ex::State,
     pub(crate) fault: fault::State,
     pub(crate) hal: hal::State,
     pub(crate) io: io::State,
     pub(crate) ke: ke::State,
+    pub(crate) limits: limits::State,
     pub(crate) loader: loader::State,
     pub(crate) mm: mm::State,
     pub(crate) ndis: ndis::State,
@@ -101,11 +107,14 @@ impl Machine {
             rng: RefCell::new(rng),
             statistics: RefCell::default(),
             stop: OnceCell::new(),
+            evidence: RefCell::default(),
             diagnostics: Default::default(),
+            ex: Default::default(),
             fault: Default::default(),
             hal: hal::State::new(dma),
             io: Default::default(),
             ke: Default::default(),
+            limits: Default::default(),
             loader: Default::default(),
             mm: Default::default(),
             ndis: Default::default(),

@@ -5,7 +5,7 @@ use std::{
     collections::BTreeMap,
 };
 
-use crate::{Export, ImageId, Kernel, abi::*};
+use crate::{Export, ImageId, Kernel, abi::*, loader::Origin};
 
 pub(crate) const EXPORTS: &[&[Export]] = &[exports![
     ObReferenceObjectByHandle,
@@ -19,17 +19,22 @@ pub(crate) const EXPORTS: &[&[Export]] = &[exports![
 /// The bits that mark a kernel handle.
 const KERNEL_HANDLE: HANDLE = 0xffff_ffff_8000_0000;
 
+/// How many of an object's references a stop shows.
+const CITED: usize = 4;
+
 struct Object {
     kind: &'static str,
     references: usize,
+    /// The references that drivers have taken, oldest first. Some may have been handed on.
+    holders: Vec<(ImageId, Origin)>,
     on_delete: Box<dyn FnOnce(&Kernel)>,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
     objects: RefCell<BTreeMap<usize, Object>>,
-    /// Each handle's object, and the driver that opened it.
-    handles: RefCell<BTreeMap<HANDLE, (*mut u8, ImageId)>>,
+    /// Each handle's object, the driver that opened it, and where.
+    handles: RefCell<BTreeMap<HANDLE, (*mut u8, ImageId, Origin)>>,
     handles_opened: Cell<usize>,
 }
 
@@ -44,7 +49,8 @@ impl Kernel {
         on_delete: impl FnOnce(&Kernel) + 'static,
     ) -> *mut u8 {
         let body = self.allocate(kind, size, owner);
-        let object = Object { kind, references: 1, on_delete: Box::new(on_delete) };
+        let object =
+            Object { kind, references: 1, holders: Vec::new(), on_delete: Box::new(on_delete) };
         self.ob.objects.borrow_mut().insert(body.addr(), object);
         body
     }
@@ -62,6 +68,21 @@ impl Kernel {
         self.add_references(object.addr(), 1);
     }
 
+    /// Takes a reference that the calling driver must give back.
+    pub(crate) fn lend_reference<T>(&self, object: *mut T) {
+        self.reference(object);
+        let mut objects = self.ob.objects.borrow_mut();
+        let object = objects.get_mut(&object.addr()).expect("it was just counted");
+        object.holders.push((self.caller(), self.origin()));
+    }
+
+    /// Has the coming stop say where drivers have taken references to `object`.
+    pub(crate) fn cite_references<T>(&self, object: *mut T) {
+        let objects = self.ob.objects.borrow();
+        let holders = objects.get(&object.addr()).into_iter().flat_map(|object| &object.holders);
+        holders.rev().take(CITED).for_each(|(_, origin)| self.cite("referenced at", origin));
+    }
+
     pub(crate) fn dereference<T>(&self, object: *mut T) {
         if self.add_references(object.addr(), -1) == 0 {
             let deleted = self.ob.objects.borrow_mut().remove(&object.addr());
@@ -74,6 +95,7 @@ impl Kernel {
     fn add_references(&self, address: usize, change: isize) -> usize {
         let references = self.ob.objects.borrow_mut().get_mut(&address).map(|object| {
             object.references = object.references.strict_add_signed(change);
+            object.holders.truncate(object.references);
             object.references
         });
         references.unwrap_or_else(|| {
@@ -87,13 +109,13 @@ impl Kernel {
         self.reference(object);
         self.ob.handles_opened.update(|count| count + 1);
         let handle = KERNEL_HANDLE + 4 * self.ob.handles_opened.get();
-        self.ob.handles.borrow_mut().insert(handle, (object.cast(), self.caller()));
+        self.ob.handles.borrow_mut().insert(handle, (object.cast(), self.caller(), self.origin()));
         handle
     }
 
     /// Stops the machine if the handle is not open.
     pub(crate) fn handle_object(&self, handle: HANDLE) -> *mut u8 {
-        let object = self.ob.handles.borrow().get(&handle).map(|&(object, _)| object);
+        let object = self.ob.handles.borrow().get(&handle).map(|&(object, ..)| object);
         object.unwrap_or_else(|| {
             self.bug_check(
                 INVALID_KERNEL_HANDLE,
@@ -104,14 +126,23 @@ impl Kernel {
 }
 
 pub(crate) fn leaks(k: &Kernel, image: ImageId) -> Vec<String> {
-    let handles = k.ob.handles.borrow();
-    let open = handles.values().filter(|&&(_, owner)| owner == image);
-    open.filter_map(|&(object, _)| Some(format!("a handle to a {}", k.object_kind(object)?)))
-        .collect()
+    let mut leaks = Vec::new();
+    let objects = k.ob.objects.borrow();
+    for (object, _, origin) in k.ob.handles.borrow().values().filter(|handle| handle.1 == image) {
+        k.cite("opened at", origin);
+        leaks.extend(k.object_kind(*object).map(|kind| format!("a handle to a {kind}")));
+    }
+    for (&address, Object { kind, holders, .. }) in &*objects {
+        if holders.iter().any(|&(holder, _)| holder == image) {
+            k.cite_references(address as *mut u8);
+            leaks.push(format!("a reference to a {kind}"));
+        }
+    }
+    leaks
 }
 
 pub(crate) fn ObfReferenceObject(k: &Kernel, object: *mut u8) -> usize {
-    k.reference(object);
+    k.lend_reference(object);
     k.reference_count(object)
 }
 
@@ -120,6 +151,11 @@ pub(crate) fn ObfReferenceObjectWithTag(k: &Kernel, object: *mut u8, _tag: u32) 
 }
 
 pub(crate) fn ObfDereferenceObject(k: &Kernel, object: *mut u8) -> usize {
+    if let Some(Object { holders, .. }) = k.ob.objects.borrow_mut().get_mut(&object.addr()) {
+        // A driver that took none was handed one.
+        let own = holders.iter().rposition(|&(holder, _)| holder == k.caller());
+        own.or(holders.len().checked_sub(1)).map(|index| holders.remove(index));
+    }
     k.dereference(object);
     k.reference_count(object)
 }
@@ -141,7 +177,7 @@ pub(crate) fn ObReferenceObjectByHandle(
     if !object_type.is_null() && Some(k.read(object_type)) != k.object_kind(object) {
         return STATUS_OBJECT_TYPE_MISMATCH;
     }
-    k.reference(object);
+    k.lend_reference(object);
     k.write(result, object);
     STATUS_SUCCESS
 }

@@ -13,7 +13,8 @@ pub struct Stop {
     pub code: u32,
     /// The rule that was broken.
     pub rule: String,
-    /// The thread at fault, innermost frame first. Empty if a device caused the stop.
+    /// The thread at fault, innermost frame first. Other stacks that bear on the fault follow,
+    /// each under a heading that ends in a colon.
     pub stack: Vec<String>,
     /// Replays the run.
     pub seed: u64,
@@ -30,7 +31,9 @@ impl fmt::Display for Stop {
             write!(f, " {name}")?;
         }
         write!(f, " (seed {seed}): {}", Printable(rule))?;
-        stack.iter().try_for_each(|frame| write!(f, "\n    {}", Printable(frame)))
+        stack.iter().try_for_each(|line| {
+            write!(f, "\n{}{}", if line.ends_with(':') { "  " } else { "    " }, Printable(line))
+        })
     }
 }
 
@@ -76,7 +79,7 @@ impl Kernel {
             time: self.now(),
             code,
             rule: rule.to_string(),
-            stack,
+            stack: [stack, self.evidence.take()].concat(),
             seed: self.seed,
         });
     }

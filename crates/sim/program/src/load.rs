@@ -10,7 +10,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use ribs_package::{CERTIFICATE_FILE, Certificate, Package, inf};
 use ribs_sim_fabric::Topology;
-use ribs_sim_kernel::{DeviceState, Machine, Problem, RegistryValue, Task};
+use ribs_sim_kernel::{
+    BlankCard, DeviceError, DeviceInfo, DeviceState, Machine, Problem, RegistryValue, Task,
+};
 
 use crate::{
     Card, MachineId, Options, World,
@@ -31,7 +33,7 @@ pub(crate) struct Arguments {
     /// the folder of --packages]
     #[arg(long, value_name = "FILE")]
     cert: Option<PathBuf>,
-    /// How long the package's devices run before they are removed, in virtual seconds
+    /// How long the package's devices run before they are stopped, in virtual seconds
     #[arg(long, value_name = "SECONDS", default_value_t = 10)]
     #[arg(value_parser = clap::value_parser!(u64).range(..=86_400))]
     time: u64,
@@ -46,7 +48,7 @@ pub(crate) struct Load {
 
 enum Subject {
     Image(Task<Result<(), Problem>>),
-    Package(Installation),
+    Package(Box<Installation>),
 }
 
 impl Load {
@@ -68,6 +70,7 @@ impl Load {
         let mut world = World::new(Topology::one_switch(&[])?, options);
         let machine = world.add_machine("alpha", &[]);
         let name = file.file_name().unwrap_or_default().to_string_lossy();
+        world[machine].count_instructions(&name);
         let task = world[machine].run_driver(&name, image, Some(file.with_extension("pdb")));
         Ok(Self { world, subject: Subject::Image(task) })
     }
@@ -84,14 +87,17 @@ impl Load {
             format!("{file} is no whole package signed by {cert} (see `cargo xtask sign`)")
         })?;
 
-        let models = package.inf.models.clone();
-        let (mut world, machines) = setup.world_with(Some(package), MACHINES, &[])?;
+        let (mut world, machines) = setup.world_with(Some(package.clone()), MACHINES, &[])?;
+        let services = package.inf.models.iter().flat_map(|model| &model.install.services);
+        for service in services {
+            machines.iter().for_each(|&machine| world[machine].count_instructions(&service.binary));
+        }
         let cards = (0..).zip(machines).map(|(ca, machine)| world.plug(machine, ca, |_| ()));
         let cards = cards.collect::<Result<_>>()?;
         setup.start_capture(&mut world)?;
         let installation =
-            Installation { models, machines, cards, time: Duration::from_secs(*time) };
-        Ok(Self { world, subject: Subject::Package(installation) })
+            Installation { package, machines, cards, time: Duration::from_secs(*time) };
+        Ok(Self { world, subject: Subject::Package(Box::new(installation)) })
     }
 
     pub fn run(self) -> Result<()> {
@@ -111,7 +117,7 @@ fn unreadable(file: &Path) -> String {
 
 /// A package in the driver stores of two machines, each with a card.
 struct Installation {
-    models: Vec<inf::Model>,
+    package: Package,
     machines: [MachineId; 2],
     cards: Vec<Card>,
     time: Duration,
@@ -123,6 +129,7 @@ impl Installation {
         let hcas = self.cards.iter().map(|card| world.finish(&card.started));
         let hcas = hcas.collect::<Result<Vec<_>>>()?;
         self.add_children(world, &hcas)?;
+        self.add_card(world)?;
         self.add_root_device(world)?;
 
         say("\n== Device trees");
@@ -134,19 +141,78 @@ impl Installation {
         world.run_for(self.time)?;
         self.check(world)?;
 
+        self.exercise(world)?;
+
         say("\n== Removing the devices");
         world.unload()?;
         say("\nEvery driver has unloaded, and nothing leaked.");
         Ok(())
     }
 
+    /// Puts the first machine's first device through all that Windows may do to it.
+    fn exercise(&self, world: &mut World) -> Result<()> {
+        type Step = fn(&Machine, &str) -> Task<Result<(), DeviceError>>;
+        let machine = self.machines[0];
+        let device = self.devices(&world[machine]).swap_remove(0).instance_path;
+        // A driver may refuse.
+        let ask = |world: &mut World, title: &str, step: Step| {
+            say(format_args!("\n== {title}"));
+            match world.finish(&step(&world[machine], &device))? {
+                Err(veto @ DeviceError::Vetoed { .. }) => say(printable(&veto.to_string())),
+                outcome => outcome?,
+            }
+            anyhow::Ok(())
+        };
+        ask(world, "Stopping and restarting", Machine::restart)?;
+        ask(world, "Cancelling a stop", Machine::query_stop_and_cancel)?;
+        ask(world, "Cancelling a removal", Machine::query_remove_and_cancel)?;
+        ask(world, "Sleeping", |machine, _| machine.sleep())?;
+        world.finish(&world[machine].wake())?;
+        ask(world, "Disabling", Machine::disable)?;
+        ask(world, "Enabling", Machine::enable)?;
+        self.check(world)?;
+        ask(world, "Removing by surprise", Machine::surprise_remove)
+    }
+
     fn ids(&self) -> impl Iterator<Item = &str> {
-        self.models.iter().flat_map(|model| &model.ids).map(String::as_str)
+        self.package.inf.models.iter().flat_map(|model| &model.ids).map(String::as_str)
+    }
+
+    fn runs_on(&self, device: &DeviceInfo) -> bool {
+        let mut services = self.package.inf.models.iter().flat_map(|model| &model.install.services);
+        services.any(|ours| device.stack[1..].iter().any(|it| it.eq_ignore_ascii_case(&ours.name)))
+    }
+
+    /// Those that the INF names, or that run its services.
+    fn devices(&self, machine: &Machine) -> Vec<DeviceInfo> {
+        // A card's hardware IDs say more than an INF has to.
+        let is_named = |own: &String| {
+            let own = own.to_ascii_uppercase() + "&";
+            self.ids().any(|id| own.starts_with(&(id.to_ascii_uppercase() + "&")))
+        };
+        let mut devices = machine.devices().0;
+        devices.retain(|device| device.hardware_ids.iter().any(is_named) || self.runs_on(device));
+        devices
     }
 
     fn has_device(&self, machine: &Machine) -> bool {
-        let devices = machine.devices();
-        self.ids().any(|id| devices.with_id(id).next().is_some())
+        !self.devices(machine).is_empty()
+    }
+
+    /// Gives a PCI driver the InfiniHost if it names that, and otherwise a blank card.
+    fn add_card(&self, world: &mut World) -> Result<()> {
+        let is_card = |device: &DeviceInfo| device.instance_path.starts_with(r"PCI\");
+        for machine in self.machines {
+            if let Some(hca) = self.devices(&world[machine]).into_iter().find(is_card) {
+                if !self.runs_on(&hca) {
+                    let forced = world[machine].update(self.package.clone(), &hca.hardware_ids[0]);
+                    world.finish(&forced)??;
+                }
+            } else if let Some(card) = self.ids().find_map(BlankCard::named) {
+                world.finish(&world[machine].plug(Box::new(card)))?;
+            }
+        }
+        Ok(())
     }
 
     /// Does what an administrator would, unless `--set StaticChild` or a card has given the package
@@ -187,22 +253,15 @@ impl Installation {
                  where NAME is a legal entry of StaticChild",
                 printable(&self.ids().collect::<Vec<_>>().join(", "))
             );
-            let (name, devices) = (machine.name(), machine.devices());
-            for model in &self.models {
-                for device in model.ids.iter().flat_map(|id| devices.with_id(id)) {
-                    let (path, state) =
-                        (&device.instance_path, printable(&device.state.to_string()));
-                    ensure!(device.state == DeviceState::Started, "{name}: {path}: {state}");
-                    let mut ours = self.models.iter().flat_map(|model| &model.install.services);
-                    let runs = |service: &inf::Service| {
-                        device.stack[1..].iter().any(|it| it.eq_ignore_ascii_case(&service.name))
-                    };
-                    ensure!(
-                        ours.any(runs),
-                        "{name}: {path} runs none of the INF's services: another package matches \
-                         it better, or has a later DriverVer"
-                    );
-                }
+            for device in self.devices(machine) {
+                let (name, path) = (machine.name(), &device.instance_path);
+                let state = printable(&device.state.to_string());
+                ensure!(device.state == DeviceState::Started, "{name}: {path}: {state}");
+                ensure!(
+                    self.runs_on(&device),
+                    "{name}: {path} runs none of the INF's services: another package matches it \
+                     better, or has a later DriverVer"
+                );
             }
         }
         Ok(())

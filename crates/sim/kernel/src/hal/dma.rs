@@ -149,6 +149,13 @@ pub(super) fn PutDmaAdapter(k: &Kernel, address: *mut DMA_ADAPTER) {
     let (buffers, lists) =
         (adapter.common_buffers.borrow().len(), adapter.transfers.borrow().len());
     if buffers + lists != 0 {
+        adapter
+            .common_buffers
+            .borrow()
+            .keys()
+            .take(1)
+            .for_each(|&buffer| k.cite_allocation(buffer));
+        adapter.transfers.borrow().cite_first(k);
         k.dma_violation(format_args!(
             "a DMA adapter was put with {buffers} common buffers and {lists} scatter/gather lists"
         ));
@@ -190,8 +197,9 @@ pub(super) fn AllocateCommonBufferEx(
     if !memory.is_null() {
         let domain = &adapter.slot.domain;
         // SAFETY: only `FreeCommonBuffer` frees this kind of block, after it has unmapped it.
-        let bus =
-            unsafe { domain.borrow_mut().map(memory, length as usize, 0, Direction::Both, width) };
+        let bus = unsafe {
+            domain.borrow_mut().map(memory, length as usize, 0, Direction::Both, width, k.origin())
+        };
         adapter.common_buffers.borrow_mut().insert(memory.addr(), (bus, length));
         k.write(bus_address, bus);
     }
@@ -212,6 +220,6 @@ pub(super) fn FreeCommonBuffer(
             "FreeCommonBuffer was not given the addresses and length of a common buffer",
         );
     }
-    adapter.slot.domain.borrow_mut().unmap(bus_address);
+    adapter.slot.domain.borrow_mut().unmap(bus_address, k.origin());
     k.free(COMMON_BUFFER, memory);
 }

@@ -40,8 +40,11 @@ pub(super) struct Interrupt {
 }
 
 impl Kernel {
-    pub(super) fn is_connected(&self, vector: &Vector) -> bool {
-        self.hal.interrupts.borrow().contains_key(&vector.vector)
+    pub(super) fn require_disconnected(&self, vector: &Vector, rule: &str) {
+        if let Some(interrupt) = self.hal.interrupts.borrow().get(&vector.vector) {
+            self.cite_allocation(interrupt.object.addr());
+            self.violation(rule);
+        }
     }
 
     /// Delivers an interrupt to some CPU. It is lost if nothing is connected, and merges with one
@@ -83,9 +86,7 @@ impl Kernel {
         let Some(routine) = parameters.ServiceRoutine else {
             self.violation("an interrupt was connected without a service routine")
         };
-        if self.is_connected(&vector) {
-            self.violation("an interrupt was connected twice");
-        }
+        self.require_disconnected(&vector, "an interrupt was connected twice");
         // Interrupts that share the driver's lock must all exclude each other.
         let highest = vectors.iter().map(|vector| vector.irql).fold(vector.irql, u8::max);
         let own_lock = parameters.SpinLock.is_null();
@@ -146,6 +147,10 @@ impl Kernel {
             self.write(table.wrapping_add(entries).cast::<Entry>().wrapping_add(index), entry);
         }
         self.write(parameters.InterruptObject, table);
+        // A message may have been pending in the device.
+        if self.random(0..4) == 0 {
+            self.raise_interrupt(&interrupts[self.random(0..count)].vector);
+        }
         STATUS_SUCCESS
     }
 }

@@ -1,5 +1,6 @@
 //! Hardware: PCI slots, their registers, their interrupts and their DMA.
 
+mod blank;
 mod dma;
 mod domain;
 mod interrupt;
@@ -15,11 +16,12 @@ use std::{
     rc::Rc,
 };
 
+pub use blank::BlankCard;
 pub use dma::DmaMode;
 pub(crate) use dma::IoGetDmaAdapter;
 pub(crate) use slot::{Bar, Slot, Vector};
 
-use crate::Export;
+use crate::{Export, loader::Origin};
 
 pub(crate) const EXPORTS: &[&[Export]] = &[dma::EXPORTS, interrupt::EXPORTS, registers::EXPORTS];
 
@@ -33,8 +35,8 @@ pub(crate) struct State {
     interrupts: RefCell<BTreeMap<u32, Rc<interrupt::Interrupt>>>,
     /// By the address that `MmMapIoSpaceEx` returned.
     mappings: RefCell<BTreeMap<usize, registers::Mapping>>,
-    /// Former mappings, kept so that a late access faults.
-    unmapped: RefCell<Vec<memmap2::MmapRaw>>,
+    /// Former mappings, kept so that a late access faults, and where each ended.
+    unmapped: RefCell<Vec<(memmap2::MmapRaw, Origin)>>,
     bar_space_used: Cell<u64>,
     vectors_used: Cell<u32>,
 }

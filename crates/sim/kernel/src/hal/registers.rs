@@ -53,8 +53,24 @@ impl Machine {
 }
 
 impl Kernel {
-    pub(super) fn has_mapped(&self, slot: &Slot) -> bool {
-        self.hal.mappings.borrow().values().any(|mapping| ptr::eq(&*mapping.target.slot, slot))
+    /// Stops the machine if a driver still has registers of `slot` mapped.
+    pub(super) fn require_unmapped(&self, slot: &Slot, rule: &str) {
+        let mappings = self.hal.mappings.borrow();
+        if let Some(mapping) = mappings.values().find(|it| ptr::eq(&*it.target.slot, slot)) {
+            self.cite_allocation(mapping.record.addr());
+            self.violation(rule);
+        }
+    }
+
+    /// Stops the machine if `address` is in a former mapping.
+    pub(crate) fn check_unmapped_registers(&self, address: usize) {
+        for (memory, origin) in &*self.hal.unmapped.borrow() {
+            if address.wrapping_sub(memory.as_ptr().addr()) < memory.len() {
+                self.cite("unmapped at", origin);
+                let rule = "an access to registers that have been unmapped";
+                self.bug_check(PAGE_FAULT_IN_NONPAGED_AREA, rule);
+            }
+        }
     }
 
     pub(crate) fn is_register(&self, address: usize) -> bool {
@@ -81,6 +97,7 @@ impl Kernel {
                 let rule = "a write to registers that are mapped read-only";
                 self.bug_check(ATTEMPTED_WRITE_TO_READONLY_MEMORY, rule);
             }
+            slot.last_write.replace(self.origin());
             slot.bar_write(self, bar.index, offset, data);
         }
         self.yield_now();
@@ -173,5 +190,5 @@ pub(crate) fn MmUnmapIoSpace(k: &Kernel, address: *mut u8, length: usize) {
     };
     k.free(KIND, mapping.record);
     protect(&mapping.memory, 0..mapping.memory.len(), libc::PROT_NONE);
-    k.hal.unmapped.borrow_mut().push(mapping.memory);
+    k.hal.unmapped.borrow_mut().push((mapping.memory, k.origin()));
 }

@@ -12,7 +12,7 @@ use std::{
 use ribs_wdk_abi::{constants, layout};
 
 use super::{DmaMode, dma::Adapter, domain::Direction};
-use crate::{ImageId, Kernel, abi::*, mm::pages_spanned};
+use crate::{ImageId, Kernel, abi::*, loader::Origin, mm::pages_spanned};
 
 constants! {
     pub(super) u32: DMA_SYNCHRONOUS_CALLBACK, DMA_FAIL_ON_BOUNCE, DeallocateObjectKeepRegisters;
@@ -54,6 +54,11 @@ impl Transfers {
         self.mapped.len() + self.waiting.len()
     }
 
+    pub fn cite_first(&self, k: &Kernel) {
+        let first = self.mapped.values().chain(&self.waiting).next();
+        first.inspect(|transfer| k.cite("mapped at", &transfer.origin));
+    }
+
     fn has_room(&self, mode: DmaMode, transfer: &Transfer) -> bool {
         let pages =
             || self.mapped.values().chain([transfer]).map(|t| t.pieces.len()).sum::<usize>();
@@ -79,6 +84,7 @@ struct Transfer {
     request: Request,
     list: *mut SCATTER_GATHER_LIST,
     pieces: Vec<Piece>,
+    origin: Origin,
 }
 
 /// The part of a buffer that is in one page.
@@ -154,7 +160,8 @@ impl Kernel {
             return STATUS_NOT_SUPPORTED;
         }
         let size = list_size(pieces.len());
-        let mut transfer = Transfer { request, list: ptr::null_mut(), pieces };
+        let mut transfer =
+            Transfer { request, list: ptr::null_mut(), pieces, origin: self.origin() };
         let at_once = {
             let transfers = adapter.transfers.borrow();
             transfers.waiting.is_empty() && transfers.has_room(self.hal.dma, &transfer)
@@ -234,7 +241,7 @@ impl Kernel {
         let NumberOfElements = transfer.pieces.len() as u32;
         self.write(list, SCATTER_GATHER_LIST { NumberOfElements, ..Default::default() });
         for (index, piece) in transfer.pieces.iter_mut().enumerate() {
-            self.map_piece(adapter, piece, &request);
+            self.map_piece(adapter, piece, &request, transfer.origin.clone());
             let (Address, Length) = (piece.bus_address, piece.length as u32);
             let element = list.wrapping_add(1).cast::<SCATTER_GATHER_ELEMENT>().wrapping_add(index);
             self.write(element, SCATTER_GATHER_ELEMENT { Address, Length, Reserved: 0 });
@@ -250,7 +257,7 @@ impl Kernel {
         }
     }
 
-    fn map_piece(&self, adapter: &Adapter, piece: &mut Piece, request: &Request) {
+    fn map_piece(&self, adapter: &Adapter, piece: &mut Piece, request: &Request, origin: Origin) {
         if self.hal.dma == DmaMode::Bounced {
             piece.reached = self.allocate("bounce buffer", piece.length, ImageId::KERNEL);
             if request.to_device {
@@ -263,8 +270,9 @@ impl Kernel {
         let (mut domain, offset) =
             (adapter.slot.domain.borrow_mut(), piece.memory.addr() % PAGE_SIZE);
         // SAFETY: the buffer is pinned, and a copy is kept, until `put_list` has unmapped it.
-        piece.bus_address =
-            unsafe { domain.map(piece.reached, piece.length, offset, direction, adapter.width) };
+        piece.bus_address = unsafe {
+            domain.map(piece.reached, piece.length, offset, direction, adapter.width, origin)
+        };
     }
 
     fn put_list(&self, adapter: Rc<Adapter>, list: usize, to_device: Option<bool>) {
@@ -275,8 +283,9 @@ impl Kernel {
         if to_device.is_some_and(|to_device| to_device != transfer.request.to_device) {
             self.dma_violation("a scatter/gather list was put with the wrong direction");
         }
+        let origin = self.origin();
         for piece in &transfer.pieces {
-            adapter.slot.domain.borrow_mut().unmap(piece.bus_address);
+            adapter.slot.domain.borrow_mut().unmap(piece.bus_address, origin.clone());
             if piece.reached != piece.memory {
                 if !transfer.request.to_device {
                     self.copy(piece.memory, piece.reached, piece.length);

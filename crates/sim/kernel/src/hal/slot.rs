@@ -10,8 +10,8 @@ use std::{
 use ribs_sim_base::pci::{DmaFault, Function, Host, Violation};
 use ribs_wdk_abi::{constants, layout};
 
-use super::domain::Domain;
-use crate::{Kernel, abi::*};
+use super::domain::{Domain, Refusal};
+use crate::{Kernel, abi::*, loader::Origin};
 
 constants! {
     u32: PCI_ENABLE_MEMORY_SPACE, PCI_ENABLE_BUS_MASTER, PCI_ADDRESS_IO_SPACE, PCI_TYPE_64BIT,
@@ -69,6 +69,8 @@ pub(crate) struct Slot {
     /// While INTx is asserted, how often it has been serviced.
     pub(super) intx: Cell<Option<u32>>,
     pub(super) domain: RefCell<Domain>,
+    /// The likeliest cause of whatever the function does wrong by itself.
+    pub(super) last_write: RefCell<Origin>,
 }
 
 impl Vector {
@@ -158,11 +160,12 @@ impl Slot {
 
     /// Takes back the BARs and interrupts, and stops the machine if a driver still uses them.
     pub fn release_resources(&self, k: &Kernel) {
-        if k.has_mapped(self) {
-            k.violation("a device has stopped with its registers still mapped");
-        }
-        if self.vectors.take().iter().any(|vector| k.is_connected(vector)) {
-            k.violation("a device has stopped with its interrupt still connected");
+        k.require_unmapped(self, "a device has stopped with its registers still mapped");
+        for vector in self.vectors.take() {
+            k.require_disconnected(
+                &vector,
+                "a device has stopped with its interrupt still connected",
+            );
         }
         if let Some(control) = self.msix().map(|msix| msix + MSIX_CONTROL) {
             self.set(k, control, 2, self.get(control, 2) & !MSIX_ENABLE);
@@ -192,13 +195,19 @@ impl Slot {
 
     pub(super) fn bar_read(&self, k: &Kernel, bar: u8, offset: u64, data: &mut [u8]) {
         let result = self.function.borrow_mut().bar_read(bar, offset, data);
-        k.check_device(result);
+        k.check_device(self, result);
     }
 
     pub(super) fn bar_write(&self, k: &Kernel, bar: u8, offset: u64, data: &[u8]) {
         let bus = &mut Bus { k, slot: self };
         let result = self.function.borrow_mut().bar_write(bus, bar, offset, data);
-        k.check_device(result);
+        k.check_device(self, result);
+    }
+
+    fn cite_last_write(&self, k: &Kernel) {
+        if k.running().is_none() {
+            k.cite("the last write to the device", &self.last_write.borrow());
+        }
     }
 
     fn get(&self, offset: u16, width: usize) -> u32 {
@@ -257,6 +266,7 @@ impl Kernel {
             vectors: RefCell::default(),
             intx: Cell::new(None),
             domain: RefCell::default(),
+            last_write: RefCell::default(),
         });
         self.hal.slots.borrow_mut().push(slot.clone());
         slot
@@ -276,14 +286,15 @@ impl Kernel {
         for slot in self.hal.slots.borrow().iter() {
             let mut function = slot.function.borrow_mut();
             if function.deadline().is_some_and(|deadline| deadline <= self.now()) {
-                self.check_device(function.advance(&mut Bus { k: self, slot }));
+                self.check_device(slot, function.advance(&mut Bus { k: self, slot }));
             }
             self.sample_line(slot);
         }
     }
 
-    fn check_device(&self, result: Result<(), Violation>) {
+    fn check_device(&self, slot: &Slot, result: Result<(), Violation>) {
         if let Err(violation) = result {
+            slot.cite_last_write(self);
             self.bug_check(WHEA_UNCORRECTABLE_ERROR, violation);
         }
     }
@@ -304,7 +315,13 @@ struct Bus<'a> {
 }
 
 impl Bus<'_> {
+    fn refused(&self, Refusal { rule, heading, origin }: Refusal) -> DmaFault {
+        self.k.cite(heading, &origin);
+        self.fault(rule)
+    }
+
     fn fault(&self, rule: String) -> DmaFault {
+        self.slot.cite_last_write(self.k);
         let stack = self.k.running().map(|thread| self.k.stack_of(thread));
         self.k.record_stop(DRIVER_VERIFIER_DMA_VIOLATION, rule, stack.unwrap_or_default());
         DmaFault
@@ -313,11 +330,11 @@ impl Bus<'_> {
 
 impl Host for Bus<'_> {
     fn dma_read(&mut self, address: u64, data: &mut [u8]) -> Result<(), DmaFault> {
-        self.slot.domain.borrow().read(address, data).map_err(|rule| self.fault(rule))
+        self.slot.domain.borrow().read(address, data).map_err(|refusal| self.refused(refusal))
     }
 
     fn dma_write(&mut self, address: u64, data: &[u8]) -> Result<(), DmaFault> {
-        self.slot.domain.borrow().write(address, data).map_err(|rule| self.fault(rule))
+        self.slot.domain.borrow().write(address, data).map_err(|refusal| self.refused(refusal))
     }
 
     fn send_message(&mut self, address: u64, data: u32) {

@@ -121,16 +121,19 @@ pub struct IRP {
     pub StackCount: i8,
     pub CurrentLocation: i8,
     pub Cancel: u8,
+    pub CancelIrql: u8,
     _user: [usize; 4],
     pub CancelRoutine: usize,
     pub UserBuffer: *mut u8,
-    _tail: [usize; 8],
+    pub DriverContext: [usize; 4],
+    _tail: [usize; 4],
     pub CurrentStackLocation: *mut IO_STACK_LOCATION,
     _rest: [usize; 2],
 }
 assert_layout!(IRP {
     Type, Size, MdlAddress, SystemBuffer as "AssociatedIrp.SystemBuffer", IoStatus, PendingReturned,
-    StackCount, CurrentLocation, Cancel, CancelRoutine, UserBuffer,
+    StackCount, CurrentLocation, Cancel, CancelIrql, CancelRoutine, UserBuffer,
+    DriverContext as "Tail.Overlay.DriverContext",
     CurrentStackLocation as "Tail.Overlay.CurrentStackLocation"
 });
 

@@ -15,6 +15,7 @@ pub(super) const EXPORTS: &[Export] = exports![
     IoCreateDevice,
     IoDeleteDevice,
     IoAttachDeviceToDeviceStack,
+    IoAttachDeviceToDeviceStackSafe,
     IoDetachDevice,
     IoGetAttachedDeviceReference,
 ];
@@ -243,6 +244,16 @@ pub(crate) fn IoAttachDeviceToDeviceStack(k: &Kernel, source: Device, target: De
     top
 }
 
+fn IoAttachDeviceToDeviceStackSafe(
+    k: &Kernel,
+    source: Device,
+    target: Device,
+    lower: *mut Device,
+) -> NTSTATUS {
+    k.write(lower, IoAttachDeviceToDeviceStack(k, source, target));
+    if k.read(lower) == Device::NULL { STATUS_NO_SUCH_DEVICE } else { STATUS_SUCCESS }
+}
+
 pub(crate) fn IoDetachDevice(k: &Kernel, lower: Device) {
     let Some(upper) = lower.upper(k) else {
         violation(k, 0x202, "IoDetachDevice: nothing is attached to the device object");
@@ -254,6 +265,6 @@ pub(crate) fn IoDetachDevice(k: &Kernel, lower: Device) {
 
 fn IoGetAttachedDeviceReference(k: &Kernel, device: Device) -> Device {
     let top = device.top(k);
-    top.reference(k);
+    k.lend_reference(top.0 as *mut u8);
     top
 }

@@ -8,7 +8,7 @@ use std::{
 use super::{
     Device,
     abi::*,
-    call,
+    call, call_on_pain_of,
     rules::{self, Visit},
     violation,
 };
@@ -18,8 +18,14 @@ ribs_wdk_abi::constants! {
     u16: IO_TYPE_IRP;
 }
 
-pub(super) const EXPORTS: &[Export] =
-    exports![IoAllocateIrp, IoFreeIrp, IofCallDriver, IofCompleteRequest];
+pub(super) const EXPORTS: &[Export] = exports![
+    IoAllocateIrp,
+    IoFreeIrp,
+    IoReuseIrp,
+    IoSetCompletionRoutineEx,
+    IofCallDriver,
+    IofCompleteRequest
+];
 
 const KIND: &str = "IRP";
 const INVOKE_ALWAYS: u8 = SL_INVOKE_ON_SUCCESS | SL_INVOKE_ON_ERROR | SL_INVOKE_ON_CANCEL;
@@ -41,6 +47,10 @@ pub(super) struct Record {
     pub has_succeeded: Cell<bool>,
 }
 
+fn size_with(locations: i8) -> usize {
+    size_of::<IRP>() + usize::from(locations.unsigned_abs()) * size_of::<IO_STACK_LOCATION>()
+}
+
 impl Irp {
     pub const NULL: Self = Self(0);
 
@@ -56,16 +66,21 @@ impl Irp {
                 format_args!("an IRP cannot have {locations} stack locations"),
             );
         }
-        let size = size_of::<IRP>() + locations as usize * size_of::<IO_STACK_LOCATION>();
-        let irp = Self(k.allocate(KIND, size, owner) as usize);
-        irp.update(k, |header| {
-            (header.Type, header.Size, header.StackCount) = (IO_TYPE_IRP, size as u16, locations);
-        });
-        irp.move_to(k, locations + 1);
+        let irp = Self(k.allocate(KIND, size_with(locations), owner) as usize);
+        irp.initialize(k, locations);
         let (visits, has_succeeded) = Default::default();
         let record = Record { owner, finish: RefCell::new(finish), visits, has_succeeded };
         k.io.irps.borrow_mut().insert(irp, Rc::new(record));
         irp
+    }
+
+    fn initialize(self, k: &Kernel, locations: i8) {
+        let size = size_with(locations);
+        k.write_bytes(self.0 as *mut u8, &vec![0; size]);
+        self.update(k, |header| {
+            (header.Type, header.Size, header.StackCount) = (IO_TYPE_IRP, size as u16, locations);
+        });
+        self.move_to(k, locations + 1);
     }
 
     fn free(self, k: &Kernel) {
@@ -77,7 +92,7 @@ impl Irp {
         k.io.irps.borrow().keys().copied().collect()
     }
 
-    fn record(self, k: &Kernel) -> Option<Rc<Record>> {
+    pub(super) fn record(self, k: &Kernel) -> Option<Rc<Record>> {
         k.io.irps.borrow().get(&self).cloned()
     }
 
@@ -90,7 +105,7 @@ impl Irp {
     }
 
     /// Stack locations count from 1, the lowest driver's.
-    fn location(self, number: i8) -> *mut IO_STACK_LOCATION {
+    pub(super) fn location(self, number: i8) -> *mut IO_STACK_LOCATION {
         let first = (self.0 + size_of::<IRP>()) as *mut IO_STACK_LOCATION;
         first.wrapping_offset(isize::from(number) - 1)
     }
@@ -174,17 +189,84 @@ pub(super) fn IoAllocateIrp(k: &Kernel, locations: i8, _charge_quota: u8) -> Irp
     if k.allocation_fails() { Irp::NULL } else { Irp::allocate(k, locations, k.caller(), None) }
 }
 
-pub(super) fn IoFreeIrp(k: &Kernel, irp: Irp) {
-    let Some(record) = irp.record(k) else {
-        violation(k, 0x01, "IoFreeIrp: the pointer is not to a live IRP");
+/// Stops the machine unless `irp` is from `IoAllocateIrp`, and is back with its owner.
+fn require_idle(k: &Kernel, routine: &str, irp: Irp) {
+    let (code, problem) = match irp.record(k) {
+        None => (0x01, "the pointer is not to a live IRP"),
+        Some(record) if record.finish.borrow().is_some() => {
+            (0x02, "the I/O manager built this IRP, and frees it itself")
+        }
+        Some(_) if irp.holder(k).is_some() => (0x20a, "a driver is still working on the IRP"),
+        Some(_) => return,
     };
-    if record.finish.borrow().is_some() {
-        violation(k, 0x02, "IoFreeIrp: the I/O manager built this IRP, and frees it itself");
-    }
-    if irp.holder(k).is_some() {
-        violation(k, 0x20a, "IoFreeIrp: a driver is still working on the IRP");
-    }
+    violation(k, code, format_args!("{routine}: {problem}"));
+}
+
+pub(super) fn IoFreeIrp(k: &Kernel, irp: Irp) {
+    require_idle(k, "IoFreeIrp", irp);
     irp.free(k);
+}
+
+fn IoReuseIrp(k: &Kernel, irp: Irp, status: NTSTATUS) {
+    require_idle(k, "IoReuseIrp", irp);
+    irp.initialize(k, irp.read(k).StackCount);
+    irp.update(k, |header| header.IoStatus.Status = status);
+}
+
+/// Holds the device, and so its driver, until the routine has returned.
+fn IoSetCompletionRoutineEx(
+    k: &Kernel,
+    device: Device,
+    irp: Irp,
+    routine: usize,
+    context: usize,
+    on_success: BOOLEAN,
+    on_error: BOOLEAN,
+    on_cancel: BOOLEAN,
+) -> NTSTATUS {
+    const BLOCK: &str = "record of IoSetCompletionRoutineEx";
+    type Block = (Device, usize, usize, u8);
+    fn IopUnloadSafeCompletion(
+        k: &Kernel,
+        current: Device,
+        irp: Irp,
+        block: *mut Block,
+    ) -> NTSTATUS {
+        let (device, routine, context, control) = k.read(block);
+        k.free(BLOCK, block);
+        let header = irp.read(k);
+        let mut status = STATUS_SUCCESS;
+        if control & outcome(&header) != 0 {
+            status = call(k, "a completion routine", routine, [current.0, irp.0, context]);
+        } else if header.PendingReturned != 0 && current != Device::NULL {
+            irp.mark_pending(k);
+        }
+        device.dereference(k);
+        status
+    }
+    if k.allocation_fails() {
+        return STATUS_INSUFFICIENT_RESOURCES;
+    }
+    let flags = [
+        (on_success, SL_INVOKE_ON_SUCCESS),
+        (on_error, SL_INVOKE_ON_ERROR),
+        (on_cancel, SL_INVOKE_ON_CANCEL),
+    ];
+    let control = flags.into_iter().filter(|&(wanted, _)| wanted != 0).map(|(_, flag)| flag).sum();
+    let block = k.allocate(BLOCK, size_of::<Block>(), k.caller()).cast::<Block>();
+    k.write(block, (device, routine, context, control));
+    device.reference(k);
+    k.update(irp.next(k), |next| {
+        next.CompletionRoutine = entry_point!(IopUnloadSafeCompletion);
+        (next.Context, next.Control) = (block.addr(), INVOKE_ALWAYS);
+    });
+    STATUS_SUCCESS
+}
+
+/// The flags of which a completion routine must have one, to be called.
+fn outcome(irp: &IRP) -> u8 {
+    let result = if irp.IoStatus.Status >= 0 { SL_INVOKE_ON_SUCCESS } else { SL_INVOKE_ON_ERROR };
+    result | if irp.Cancel != 0 { SL_INVOKE_ON_CANCEL } else { 0 }
 }
 
 pub(crate) fn IofCallDriver(k: &Kernel, device: Device, irp: Irp) -> NTSTATUS {
@@ -206,9 +288,10 @@ pub(crate) fn IofCallDriver(k: &Kernel, device: Device, irp: Irp) -> NTSTATUS {
     };
 
     rules::check_send(k, irp, &record, device);
-    let visit = Rc::new(Visit::new(k, irp, device));
+    let visit = Rc::new(Visit::new(k, irp, device, routine));
     record.visits.borrow_mut().push(Rc::clone(&visit));
-    let status = call(k, "a dispatch routine", routine, [device.0, irp.0]);
+    let code = DRIVER_VERIFIER_IOMANAGER_VIOLATION;
+    let status = call_on_pain_of(k, code, rules::DISPATCH, routine, [device.0, irp.0]);
     visit.returned(k, status);
     status
 }
@@ -249,10 +332,7 @@ fn step_up(k: &Kernel, irp: Irp, record: &Record) -> NTSTATUS {
     irp.move_to(k, header.CurrentLocation + 1);
 
     let has_driver = header.CurrentLocation < header.StackCount;
-    let outcome =
-        if header.IoStatus.Status >= 0 { SL_INVOKE_ON_SUCCESS } else { SL_INVOKE_ON_ERROR };
-    let cancelled = if header.Cancel != 0 { SL_INVOKE_ON_CANCEL } else { 0 };
-    if location.Control & (outcome | cancelled) != 0 {
+    if location.Control & outcome(&header) != 0 {
         let device = if has_driver { irp.current(k).DeviceObject } else { Device::NULL };
         let arguments = [device.0, irp.0, location.Context];
         return call(k, "a completion routine", location.CompletionRoutine, arguments);

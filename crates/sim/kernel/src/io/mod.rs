@@ -4,9 +4,11 @@
 //! they come. Each is looked up before it is trusted.
 
 pub(crate) mod abi;
+mod cancel;
 mod device;
 mod driver;
 mod irp;
+mod names;
 mod power;
 mod remove_lock;
 mod rules;
@@ -16,7 +18,12 @@ pub(crate) mod tests;
 mod turns;
 mod work_item;
 
-use std::{cell::RefCell, collections::BTreeMap, fmt, rc::Rc};
+use std::{
+    cell::{OnceCell, RefCell},
+    collections::BTreeMap,
+    fmt,
+    rc::Rc,
+};
 
 pub(crate) use self::{
     device::{Device, IoAttachDeviceToDeviceStack, IoDeleteDevice, IoDetachDevice},
@@ -28,13 +35,15 @@ pub(crate) use self::{
 };
 use crate::{
     Export, ImageId, Kernel,
-    abi::{DRIVER_VERIFIER_IOMANAGER_VIOLATION, NTSTATUS},
+    abi::{DRIVER_VERIFIER_IOMANAGER_VIOLATION, IRQL_UNEXPECTED_VALUE, NTSTATUS},
 };
 
 pub(crate) const EXPORTS: &[&[Export]] = &[
+    cancel::EXPORTS,
     device::EXPORTS,
     driver::EXPORTS,
     irp::EXPORTS,
+    names::EXPORTS,
     power::EXPORTS,
     remove_lock::EXPORTS,
     synchronous::EXPORTS,
@@ -47,8 +56,9 @@ pub(crate) struct State {
     devices: RefCell<Vec<Rc<device::Record>>>,
     irps: RefCell<BTreeMap<Irp, Rc<irp::Record>>>,
     power: power::State,
-    /// The address and tag of each hold on a remove lock.
-    remove_lock_holds: RefCell<Vec<(usize, usize)>>,
+    remove_lock_holds: RefCell<Vec<remove_lock::Hold>>,
+    cancel_lock: OnceCell<*mut usize>,
+    names: RefCell<names::Names>,
 }
 
 /// What `image` has left behind, beyond the pool blocks that the executive knows of.
@@ -57,6 +67,7 @@ pub(crate) fn leaks(k: &Kernel, image: ImageId) -> Vec<String> {
     routines
         .filter(|&routine| k.image_at(routine) == image)
         .map(|_| "a completion routine in an IRP that is still in flight".to_owned())
+        .chain(names::leaks(k, image))
         .collect()
 }
 
@@ -73,15 +84,28 @@ pub(crate) fn call<const N: usize>(
     routine: usize,
     arguments: [usize; N],
 ) -> NTSTATUS {
-    type Routine = unsafe extern "win64" fn(usize, usize, usize, usize, usize) -> NTSTATUS;
-    const { assert!(N <= 5) };
-    let [a, b, c, d, e] = std::array::from_fn(|i| arguments.get(i).copied().unwrap_or(0));
+    call_on_pain_of(k, IRQL_UNEXPECTED_VALUE, what, routine, arguments)
+}
+
+/// The same, for a routine that has a bug check `code` of its own for changing the IRQL.
+fn call_on_pain_of<const N: usize>(
+    k: &Kernel,
+    code: u32,
+    what: &'static str,
+    routine: usize,
+    arguments: [usize; N],
+) -> NTSTATUS {
     if routine == 0 {
         violation(k, 0x200, format_args!("{what} is null"));
     }
+    k.call_returning_at(k.irql(), code, what, routine, || invoke(routine, arguments)) as NTSTATUS
+}
+
+fn invoke<const N: usize>(routine: usize, arguments: [usize; N]) -> usize {
+    type Routine = unsafe extern "win64" fn(usize, usize, usize, usize, usize) -> usize;
+    const { assert!(N <= 5) };
+    let [a, b, c, d, e] = std::array::from_fn(|i| arguments.get(i).copied().unwrap_or(0));
     // SAFETY: the address is not null, and a wild one stops the machine. In this calling convention
     // the caller owns the arguments, so a routine may take fewer.
-    k.call(what, routine, || unsafe {
-        std::mem::transmute::<usize, Routine>(routine)(a, b, c, d, e)
-    })
+    unsafe { std::mem::transmute::<usize, Routine>(routine.max(1))(a, b, c, d, e) }
 }

@@ -1,7 +1,7 @@
 //! Remove locks, with every hold tracked by its tag.
 
-use super::abi::*;
-use crate::{Export, Kernel};
+use super::{abi::*, synchronous::WATCHDOG};
+use crate::{Export, Kernel, loader::Origin};
 
 ribs_wdk_abi::constants! { i32: STATUS_DELETE_PENDING; }
 
@@ -11,6 +11,12 @@ pub(super) const EXPORTS: &[Export] = exports![
     IoReleaseRemoveLockEx: 0..=2,
     IoReleaseRemoveLockAndWaitEx,
 ];
+
+pub(super) struct Hold {
+    lock: usize,
+    tag: usize,
+    origin: Origin,
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -52,15 +58,18 @@ pub(super) fn IoAcquireRemoveLockEx(
     if Removed != 0 {
         return STATUS_DELETE_PENDING;
     }
-    k.io.remove_lock_holds.borrow_mut().push((own_address, tag));
+    k.io.remove_lock_holds.borrow_mut().push(Hold { lock: own_address, tag, origin: k.origin() });
+    k.pin(own_address, "a remove lock that is held");
     STATUS_SUCCESS
 }
 
 pub(super) fn IoReleaseRemoveLockEx(k: &Kernel, lock: *mut RemoveLock, tag: usize, _size: u32) {
     let holds = &k.io.remove_lock_holds;
-    let found = holds.borrow().iter().position(|&hold| hold == (lock as usize, tag));
+    let found =
+        holds.borrow().iter().position(|hold| (hold.lock, hold.tag) == (lock as usize, tag));
     let index = found.unwrap_or_else(|| k.violation("the remove lock is not held under that tag"));
     holds.borrow_mut().swap_remove(index);
+    k.unpin(lock as usize);
 }
 
 pub(super) fn IoReleaseRemoveLockAndWaitEx(
@@ -71,7 +80,17 @@ pub(super) fn IoReleaseRemoveLockAndWaitEx(
 ) {
     IoReleaseRemoveLockEx(k, lock, tag, size);
     k.update(lock, |lock| lock.Removed = 1);
-    k.wait_until("the holders of a remove lock", None, || {
-        k.io.remove_lock_holds.borrow().iter().all(|&(address, _)| address != lock as usize)
-    });
+    let holds = &k.io.remove_lock_holds;
+    let first = || {
+        holds
+            .borrow()
+            .iter()
+            .find(|hold| hold.lock == lock as usize)
+            .map(|hold| hold.origin.clone())
+    };
+    k.wait_until("the holders of a remove lock", Some(WATCHDOG), || first().is_none());
+    if let Some(origin) = first() {
+        k.cite("acquired at", &origin);
+        k.violation(format_args!("a remove lock is still held after {WATCHDOG:?}"));
+    }
 }

@@ -2,8 +2,10 @@
 
 use std::cell::Cell;
 
-use super::{Device, Irp, abi::*, irp::Record, violation};
+use super::{Device, Irp, abi::*, cancel, irp::Record, violation};
 use crate::{ImageId, Kernel, pnp};
+
+pub(super) const DISPATCH: &str = "a dispatch routine";
 
 /// PnP requests that only the PnP manager may send.
 const RESERVED: [u8; 14] = [
@@ -38,6 +40,8 @@ pub(super) struct Visit {
     /// Of the stack location, which drivers that skip theirs share.
     pub number: i8,
     pub service: String,
+    image: ImageId,
+    routine: usize,
     device: Device,
     /// The device may have detached by the time that the IRP is completed.
     lower: Option<Device>,
@@ -48,10 +52,12 @@ pub(super) struct Visit {
 }
 
 impl Visit {
-    pub fn new(k: &Kernel, irp: Irp, device: Device) -> Self {
+    pub fn new(k: &Kernel, irp: Irp, device: Device, routine: usize) -> Self {
         Self {
             number: irp.read(k).CurrentLocation,
             service: device.driver(k).service(k),
+            image: device.driver(k).image(k),
+            routine,
             device,
             lower: device.lower(k),
             was_passed_on: Cell::new(false),
@@ -81,6 +87,7 @@ impl Visit {
             }
             _ => return,
         };
+        k.thread().last_call.set(Some((DISPATCH, self.routine)));
         violation(k, code, format_args!("{} returned {returned:#010x} {fault}", self.service));
     }
 }
@@ -117,6 +124,20 @@ pub(super) fn check_send(k: &Kernel, irp: Irp, record: &Record, target: Device) 
     };
     let service = &sender.service;
     sender.was_passed_on.set(true);
+    require_holder(k, 0x205, "IoCallDriver", record);
+    if sender.number > header.CurrentLocation && location.CompletionRoutine != 0 {
+        let own = k.read(irp.location(sender.number));
+        let completion = |at: IO_STACK_LOCATION| (at.CompletionRoutine, at.Context, at.Control);
+        let is_stacked =
+            record.visits.borrow().iter().filter(|it| it.image == sender.image).count() > 1;
+        if completion(own) == completion(location) && !is_stacked {
+            violation(
+                k,
+                0x207,
+                format_args!("{service} copied the completion routine of the driver above"),
+            );
+        }
+    }
     if sender.lower.is_some_and(|lower| lower != target) && target.stack(k).contains(&sender.device)
     {
         violation(k, 0x211, format_args!("{service} passed an IRP around the device below it"));
@@ -128,6 +149,21 @@ pub(super) fn check_send(k: &Kernel, irp: Irp, record: &Record, target: Device) 
     note_answer(k, irp, record, &sender);
 }
 
+/// Stops the machine if the calling driver has passed the IRP down, and has not had it back.
+fn require_holder(k: &Kernel, code: u32, routine: &str, record: &Record) {
+    let (visits, caller) = (record.visits.borrow(), k.caller());
+    if let [above @ .., holder] = &visits[..]
+        && ![holder.image, ImageId::HOST].contains(&caller)
+        && above.iter().any(|visit| visit.image == caller)
+    {
+        violation(
+            k,
+            code,
+            format_args!("{routine}: the IRP is held by {}, further down", holder.service),
+        );
+    }
+}
+
 pub(super) fn check_completion(k: &Kernel, irp: Irp, record: &Record) {
     let header = irp.read(k);
     let status = header.IoStatus.Status;
@@ -137,6 +173,10 @@ pub(super) fn check_completion(k: &Kernel, irp: Irp, record: &Record) {
     if header.CancelRoutine != 0 {
         violation(k, 0x07, "IoCompleteRequest: the IRP still has a cancel routine");
     }
+    if cancel::holds_cancel_lock(k) {
+        k.violation("IoCompleteRequest was called under the cancel spin lock");
+    }
+    require_holder(k, 0x209, "IoCompleteRequest", record);
     let Some(holder) = irp.holder(k) else { return };
     let service = &holder.service;
     if holder.number != header.CurrentLocation {
@@ -186,6 +226,9 @@ fn note_answer(k: &Kernel, irp: Irp, record: &Record, visit: &Visit) {
         && irp.read(k).IoStatus.Status >= 0
         && !record.has_succeeded.replace(true)
     {
+        if record.owner == ImageId::KERNEL {
+            k.limits.has_host_client.set(true);
+        }
         pnp::log_interface(k, irp.parameters(k), &visit.service, record.owner);
     }
 }

@@ -17,7 +17,7 @@ pub(super) const EXPORTS: &[Export] = exports![
 ];
 
 /// How long a stack may keep one of the kernel's own requests.
-const WATCHDOG: Duration = Duration::from_secs(120);
+pub(super) const WATCHDOG: Duration = Duration::from_secs(120);
 const SYSTEM_BUFFER: &str = "IRP's system buffer";
 
 /// A PnP or power request of the kernel's own.
@@ -83,7 +83,17 @@ pub(super) struct Built {
 
 impl Built {
     pub fn dispatch(&self, k: &Kernel) {
+        let outer = k.thread().hang_code.replace(self.watchdog_code());
         IofCallDriver(k, self.top, self.irp);
+        k.thread().hang_code.set(outer);
+    }
+
+    fn watchdog_code(&self) -> u32 {
+        if self.request.major == IRP_MJ_PNP {
+            DRIVER_PNP_WATCHDOG
+        } else {
+            DRIVER_POWER_STATE_FAILURE
+        }
     }
 
     pub fn wait(self, k: &Kernel) -> IO_STATUS_BLOCK {
@@ -93,7 +103,7 @@ impl Built {
             let holder =
                 self.irp.holder(k).map_or("its requester".into(), |visit| visit.service.clone());
             k.bug_check(
-                if major == IRP_MJ_PNP { DRIVER_PNP_WATCHDOG } else { DRIVER_POWER_STATE_FAILURE },
+                self.watchdog_code(),
                 format_args!(
                     "{holder} has kept request {major:#04x}/{minor:#04x} for {WATCHDOG:?}"
                 ),

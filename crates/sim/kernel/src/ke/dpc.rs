@@ -35,7 +35,7 @@ impl Kernel {
         if self.is_queued(dpc.addr()) {
             return false;
         }
-        self.pin(dpc.addr(), "a queued DPC");
+        self.pin_as(dpc.addr(), "a queued DPC", TIMER_OR_DPC_INVALID);
         let action = Box::new(move |k: &Kernel| {
             let (routine, context) = (k.dpc(dpc), k.read(dpc).DeferredContext);
             k.unpin(dpc.addr());

@@ -5,20 +5,34 @@ use std::{
     ops::Range,
 };
 
-use super::{KeSetEvent, KeWaitForSingleObject};
+use super::{KeInitializeEvent, KeSetEvent, KeWaitForSingleObject};
 use crate::{Export, Kernel, abi::*};
 
 pub(super) const EXPORTS: &[Export] = exports![
     ExAcquireFastMutex,
     ExReleaseFastMutex,
+    ExTryToAcquireFastMutex,
+    KeAcquireGuardedMutex,
     KeAcquireInStackQueuedSpinLock,
+    KeAcquireInStackQueuedSpinLockAtDpcLevel,
     KeAcquireSpinLockAtDpcLevel,
     KeAcquireSpinLockRaiseToDpc,
+    KeInitializeGuardedMutex,
     KeInitializeSpinLock,
+    KeReleaseGuardedMutex,
     KeReleaseInStackQueuedSpinLock,
+    KeReleaseInStackQueuedSpinLockFromDpcLevel,
     KeReleaseSpinLock,
     KeReleaseSpinLockFromDpcLevel,
+    KeTryToAcquireGuardedMutex,
 ];
+
+// A guarded mutex has been a fast mutex since Windows 8, and a queued lock's handle keeps the IRQL.
+use self::{
+    ExAcquireFastMutex as KeAcquireGuardedMutex, ExReleaseFastMutex as KeReleaseGuardedMutex,
+    ExTryToAcquireFastMutex as KeTryToAcquireGuardedMutex,
+    KeReleaseInStackQueuedSpinLock as KeReleaseInStackQueuedSpinLockFromDpcLevel,
+};
 
 #[derive(Default)]
 pub(super) struct Locks {
@@ -78,12 +92,12 @@ impl Kernel {
         locks.held_spin_locks.range(range).next().map(|_| "a spin lock that is held")
     }
 
-    pub(super) fn holds(&self, lock: usize) -> bool {
+    pub(crate) fn holds(&self, lock: usize) -> bool {
         self.thread().locks.borrow().contains(&lock)
     }
 
     /// False if the running thread did not hold `lock`.
-    pub(super) fn disown(&self, lock: usize) -> bool {
+    pub(crate) fn disown(&self, lock: usize) -> bool {
         let mut locks = self.thread().locks.borrow_mut();
         locks.iter().rposition(|&held| held == lock).map(|index| locks.remove(index)).is_some()
     }
@@ -134,6 +148,16 @@ pub(crate) fn KeAcquireInStackQueuedSpinLock(
     k.write(handle, KLOCK_QUEUE_HANDLE { LockQueue, OldIrql });
 }
 
+fn KeAcquireInStackQueuedSpinLockAtDpcLevel(
+    k: &Kernel,
+    lock: *mut usize,
+    handle: *mut KLOCK_QUEUE_HANDLE,
+) {
+    k.acquire_lock(lock.addr());
+    let LockQueue = KSPIN_LOCK_QUEUE { Next: 0, Lock: lock };
+    k.write(handle, KLOCK_QUEUE_HANDLE { LockQueue, OldIrql: k.irql() });
+}
+
 pub(crate) fn KeReleaseInStackQueuedSpinLock(k: &Kernel, handle: *mut KLOCK_QUEUE_HANDLE) {
     let handle = k.read(handle);
     KeReleaseSpinLock(k, handle.LockQueue.Lock, handle.OldIrql);
@@ -150,6 +174,25 @@ pub(crate) fn ExAcquireFastMutex(k: &Kernel, mutex: *mut FAST_MUTEX) {
         k.violation("a fast mutex was acquired by its holder");
     }
     k.check_lock_order(mutex.addr());
+    take_fast_mutex(k, mutex);
+}
+
+/// An attempt that does not wait cannot deadlock, so it has no place in the order.
+fn ExTryToAcquireFastMutex(k: &Kernel, mutex: *mut FAST_MUTEX) -> BOOLEAN {
+    k.header(event_of(mutex).cast(), super::EVENTS);
+    let is_free = k.read(mutex).Count != 0;
+    if is_free {
+        take_fast_mutex(k, mutex);
+    }
+    is_free.into()
+}
+
+fn KeInitializeGuardedMutex(k: &Kernel, mutex: *mut FAST_MUTEX) {
+    k.write(mutex, FAST_MUTEX { Count: 1, ..FAST_MUTEX::default() });
+    KeInitializeEvent(k, event_of(mutex), SynchronizationEvent, 0);
+}
+
+fn take_fast_mutex(k: &Kernel, mutex: *mut FAST_MUTEX) {
     let OldIrql = k.raise_irql(APC_LEVEL).into();
     while k.read(mutex).Count == 0 {
         KeWaitForSingleObject(k, event_of(mutex).cast(), 0, 0, 0, std::ptr::null());

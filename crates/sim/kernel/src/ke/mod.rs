@@ -12,8 +12,8 @@ mod wait;
 use std::{cell::RefCell, collections::BTreeMap};
 
 #[cfg(test)]
-pub(crate) use {dpc::*, lock::*, processor::*};
-pub(crate) use {thread::*, time::*, wait::*};
+pub(crate) use {dpc::*, processor::*};
+pub(crate) use {lock::*, thread::*, time::*, wait::*};
 
 use crate::{Export, TimerId};
 

@@ -246,7 +246,7 @@ fn a_live_timer_or_dpc_keeps_its_memory() {
         timer(0, dpc);
         nt!(ExFreePool(dpc.cast()));
     });
-    assert_violates("a queued DPC", |k| {
+    assert_stops(TIMER_OR_DPC_INVALID, "a queued DPC", |k| {
         let (dpc, _) = counting_dpc();
         k.raise_irql(DISPATCH_LEVEL);
         nt!(KeInsertQueueDpc(dpc, 0, 0));

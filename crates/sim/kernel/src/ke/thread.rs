@@ -1,15 +1,24 @@
 //! System threads and critical regions.
 
 use super::THREAD;
-use crate::{Export, ImageId, Kernel, abi::*, sched::Pause};
+use crate::{Export, ImageId, Kernel, abi::*, limits::THREAD_START, sched::Pause};
 
 pub(super) const EXPORTS: &[Export] = exports![
+    KeAreApcsDisabled,
     KeEnterCriticalRegion,
+    KeEnterGuardedRegion,
     KeGetCurrentThread,
     KeLeaveCriticalRegion,
+    KeLeaveGuardedRegion,
+    KeSetPriorityThread,
     PsCreateSystemThread,
     PsTerminateSystemThread,
 ];
+
+// There are no APCs, so the two kinds of region differ in nothing.
+use self::{
+    KeEnterCriticalRegion as KeEnterGuardedRegion, KeLeaveCriticalRegion as KeLeaveGuardedRegion,
+};
 
 const KIND: &str = "thread";
 
@@ -29,6 +38,24 @@ pub(crate) fn end_thread_object(k: &Kernel, object: *mut u8) {
 
 pub(crate) fn KeGetCurrentThread(k: &Kernel) -> *mut u8 {
     k.thread().object
+}
+
+impl Kernel {
+    pub(crate) fn are_apcs_disabled(&self) -> bool {
+        self.irql() >= APC_LEVEL || self.thread().critical_regions.get() != 0
+    }
+}
+
+fn KeAreApcsDisabled(k: &Kernel) -> BOOLEAN {
+    k.are_apcs_disabled().into()
+}
+
+/// The scheduler knows no priorities, so every thread keeps that of a new system thread.
+fn KeSetPriorityThread(k: &Kernel, thread: *mut u8, priority: i32) -> i32 {
+    if k.object_kind(thread) != Some(KIND) || !(1..32).contains(&priority) {
+        k.violation("KeSetPriorityThread was not given a thread and a priority from 1 to 31");
+    }
+    8
 }
 
 pub(crate) fn KeEnterCriticalRegion(k: &Kernel) {
@@ -59,7 +86,7 @@ pub(crate) fn PsCreateSystemThread(
     let name = format!("system thread of {}", k.image(k.caller()).name);
     let object = k.start_thread(name, k.caller(), move |k| {
         // SAFETY: the driver gave this routine with this context.
-        k.call("a thread's start routine", routine as usize, || unsafe { routine(context) });
+        k.call(THREAD_START, routine as usize, || unsafe { routine(context) });
     });
     k.write(handle, k.open_handle(object));
     STATUS_SUCCESS

@@ -1,7 +1,7 @@
 //! Clocks and delays.
 //!
 //! As on Windows, timers and timeouts expire on the clock's tick, so a delay of a millisecond can
-//! take sixteen.
+//! take sixteen. One that is counted from the last tick can also end up to a tick early.
 
 use std::time::Duration;
 
@@ -42,6 +42,9 @@ impl Kernel {
     pub(crate) fn time_until(&self, due: i64) -> Duration {
         let due = match u64::try_from(due) {
             Ok(absolute) => duration(absolute.saturating_sub(BOOT_TIME)),
+            Err(_) if self.random(0..4) == 0 => {
+                duration(units(self.now()) / TICK * TICK) + duration(due.unsigned_abs())
+            }
             Err(_) => self.now() + duration(due.unsigned_abs()),
         };
         next_tick(due).saturating_sub(self.now())
@@ -74,7 +77,9 @@ pub(crate) fn KeStallExecutionProcessor(k: &Kernel, microseconds: u32) {
     if microseconds > MAX_STALL_MICROSECONDS {
         k.violation(format_args!("a stall of {microseconds} µs, over {MAX_STALL_MICROSECONDS}"));
     }
-    k.stall(Duration::from_micros(microseconds.into()));
+    let time = Duration::from_micros(microseconds.into());
+    k.count_time(time);
+    k.stall(time);
 }
 
 pub(crate) fn KeQueryPerformanceCounter(k: &Kernel, frequency: *mut u64) -> u64 {

@@ -7,6 +7,7 @@ use std::{cell::RefCell, ops::Range, path::PathBuf, rc::Rc};
 
 use memmap2::MmapRaw;
 pub use pe::LoadError;
+pub(crate) use stack::Origin;
 
 use crate::{Kernel, Machine, abi::*, sched::Frame};
 

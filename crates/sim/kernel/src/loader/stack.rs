@@ -1,6 +1,6 @@
 //! Walks and names the frames of a thread.
 
-use std::{fs::File, ops::Range};
+use std::{fs::File, iter, rc::Rc, slice};
 
 use object::{pe::IMAGE_DIRECTORY_ENTRY_EXCEPTION, read::pe::PeFile64};
 use pdb_addr2line::{ContextPdbData, pdb::PDB};
@@ -15,20 +15,33 @@ use crate::{
 /// Bounds the report of a runaway recursion.
 const MAX_FRAMES: usize = 64;
 
-struct Registers {
-    values: [u64; 16],
-    stack: Range<usize>,
+/// A kernel call or register access of a driver, with a copy of that driver's frames. They are walked
+/// only if a stop needs them. The default is for what the kernel did by itself.
+#[derive(Clone, Default)]
+pub(crate) struct Origin(Option<Rc<Snapshot>>);
+
+struct Snapshot {
+    /// `None` for a register access.
+    routine: Option<&'static str>,
+    site: Site,
+    stack: Vec<u8>,
 }
 
-impl UnwindState for Registers {
+struct Registers<'a> {
+    values: [u64; 16],
+    /// The stack from `base` upwards.
+    stack: &'a [u8],
+    base: usize,
+}
+
+impl UnwindState for Registers<'_> {
     fn read_register(&mut self, register: Register) -> u64 {
         self.values[register as usize]
     }
 
     fn read_stack(&mut self, address: u64) -> Option<u64> {
-        let readable = (self.stack.start..=self.stack.end - 8).contains(&(address as usize));
-        // SAFETY: the address is in the stack of a live thread.
-        readable.then(|| unsafe { (address as *const u64).read_unaligned() })
+        let rest = self.stack.get((address as usize).checked_sub(self.base)?..)?;
+        rest.first_chunk().copied().map(u64::from_le_bytes)
     }
 
     fn write_register(&mut self, register: Register, value: u64) {
@@ -38,10 +51,55 @@ impl UnwindState for Registers {
     fn write_xmm_register(&mut self, _: XmmRegister, _: u128) {}
 }
 
+impl Thread {
+    /// Its stack from `start` up to `end`, as far as they are in it.
+    fn memory(&self, start: usize, end: usize) -> &[u8] {
+        if !self.stack.contains(&start) {
+            return &[];
+        }
+        let length = end.min(self.stack.end).saturating_sub(start);
+        // SAFETY: the bytes are in the stack of a live thread, in frames that are not running.
+        unsafe { slice::from_raw_parts(start as *const u8, length) }
+    }
+}
+
 impl Kernel {
+    /// Where the running driver has called the kernel.
+    pub(crate) fn origin(&self) -> Origin {
+        let Some(thread) = self.running() else { return Origin::default() };
+        let (rsp, routine, site) = match thread.frames.borrow()[..] {
+            [.., Frame::Call { rsp, .. }, Frame::Export { name, site }] => (rsp, Some(name), site),
+            [.., Frame::Call { rsp, .. }, Frame::Trap(site)] => (rsp, None, site),
+            _ => return Origin::default(),
+        };
+        let copy =
+            || Rc::new(Snapshot { routine, site, stack: thread.memory(site.rsp, rsp).into() });
+        Origin((self.image_at(site.rip) != ImageId::HOST).then(copy))
+    }
+
+    /// Adds a stack to the stop that is about to be recorded.
+    pub(crate) fn cite(&self, heading: &str, origin: &Origin) {
+        let Some(Snapshot { routine, site, stack }) = origin.0.as_deref() else { return };
+        let mut lines = self.evidence.borrow_mut();
+        lines.extend(iter::once(format!("{heading}:")).chain(routine.map(String::from)));
+        self.walk(stack, *site, routine.is_some(), &mut lines);
+    }
+
+    /// Adds the lines that name a routine by its address.
+    fn name_routine(&self, routine: usize, lines: &mut Vec<String>) {
+        let image = self.image(self.image_at(routine));
+        if image.size() != 0 {
+            image.describe(iter::once((routine - image.base()) as u32), lines);
+        }
+    }
+
     /// One line for each frame, innermost first, and last the thread's name.
     pub(crate) fn stack_of(&self, thread: &Thread) -> Vec<String> {
         let mut lines = Vec::new();
+        let above = |site: Site| thread.memory(site.rsp, usize::MAX);
+        if let Some(&Frame::Call { routine, .. }) = thread.frames.borrow().last() {
+            self.name_routine(routine, &mut lines);
+        }
         for frame in thread.frames.borrow().iter().rev() {
             match *frame {
                 Frame::Call { what, routine, .. } => {
@@ -49,35 +107,40 @@ impl Kernel {
                 }
                 Frame::Export { name, site } => {
                     lines.push(name.into());
-                    self.walk(thread, site, true, &mut lines);
+                    self.walk(above(site), site, true, &mut lines);
                 }
-                Frame::Trap(site) => self.walk(thread, site, false, &mut lines),
+                Frame::Trap(site) => self.walk(above(site), site, false, &mut lines),
             }
         }
         let (cpu, irql) = (thread.cpu.get(), thread.irql.get());
         lines.push(format!("'{}' on CPU {cpu} at IRQL {irql}", thread.name));
+        if let Some((what, routine)) = thread.last_call.get() {
+            lines.push(format!("after {what}:"));
+            self.name_routine(routine, &mut lines);
+        }
         lines
     }
 
     /// The image and offset of each frame that is a driver's, innermost first.
     pub(crate) fn driver_frames(&self, thread: &Thread) -> Vec<(ImageId, u32)> {
+        let above = |site: Site| thread.memory(site.rsp, usize::MAX);
         let follow = |frame: &Frame| match *frame {
             Frame::Call { .. } => Vec::new(),
-            Frame::Export { site, .. } => self.follow(thread, site, true),
-            Frame::Trap(site) => self.follow(thread, site, false),
+            Frame::Export { site, .. } => self.follow(above(site), site, true),
+            Frame::Trap(site) => self.follow(above(site), site, false),
         };
         thread.frames.borrow().iter().rev().flat_map(follow).collect()
     }
 
-    fn walk(&self, thread: &Thread, site: Site, returning: bool, lines: &mut Vec<String>) {
-        for run in self.follow(thread, site, returning).chunk_by(|a, b| a.0 == b.0) {
+    fn walk(&self, stack: &[u8], site: Site, returning: bool, lines: &mut Vec<String>) {
+        for run in self.follow(stack, site, returning).chunk_by(|a, b| a.0 == b.0) {
             self.image(run[0].0).describe(run.iter().map(|&(_, offset)| offset), lines);
         }
     }
 
     /// Follows drivers' frames from `site`, which `returning` says is a return address.
-    fn follow(&self, thread: &Thread, site: Site, mut returning: bool) -> Vec<(ImageId, u32)> {
-        let mut registers = Registers { values: [0; 16], stack: thread.stack.clone() };
+    fn follow(&self, stack: &[u8], site: Site, mut returning: bool) -> Vec<(ImageId, u32)> {
+        let mut registers = Registers { values: [0; 16], stack, base: site.rsp };
         registers.write_register(Register::RSP, site.rsp as u64);
         registers.write_register(Register::RBP, site.rbp as u64);
         let mut rip = site.rip;
@@ -96,7 +159,7 @@ impl Kernel {
 
 impl Image {
     /// Moves `registers` to the caller's frame, and gives the return address.
-    fn unwind(&self, registers: &mut Registers, offset: u32, returning: bool) -> Option<u64> {
+    fn unwind(&self, registers: &mut Registers<'_>, offset: u32, returning: bool) -> Option<u64> {
         let data = self.file.as_slice();
         let file = PeFile64::parse(data).ok()?;
         let sections = file.section_table();

@@ -23,10 +23,12 @@ impl Kernel {
         }
         let Some(block) = self.mm.arena.borrow().find(address) else { return };
         if block.freed {
+            self.cite_block(&block);
             let rule = format!("the kernel was given {block} that was freed");
             self.bug_check(DRIVER_PAGE_FAULT_IN_FREED_SPECIAL_POOL, rule);
         }
         if address < block.address || address.saturating_add(length) > block.range().end {
+            self.cite_block(&block);
             let offset = address.wrapping_sub(block.address).cast_signed();
             let rule = format!("the kernel was given {length} bytes at offset {offset} of {block}");
             self.bug_check(DRIVER_PAGE_FAULT_BEYOND_END_OF_ALLOCATION, rule);
@@ -101,11 +103,15 @@ impl Kernel {
     }
 
     pub(crate) fn read_unicode(&self, string: *const UNICODE_STRING) -> String {
+        String::from_utf16_lossy(&self.read_units(string))
+    }
+
+    pub(crate) fn read_units(&self, string: *const UNICODE_STRING) -> Vec<u16> {
         let UNICODE_STRING { Length, MaximumLength, Buffer } = self.read(string);
         if Length % 2 != 0 || Length > MaximumLength {
             self.violation(format_args!("a UNICODE_STRING has {Length} bytes of {MaximumLength}"));
         }
         let units = (0..usize::from(Length / 2)).map(|index| self.read(Buffer.wrapping_add(index)));
-        String::from_utf16_lossy(&units.collect::<Vec<_>>())
+        units.collect()
     }
 }

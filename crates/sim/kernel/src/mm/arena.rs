@@ -4,8 +4,8 @@
 //! by a guard pattern, and a freed block is reused as late as possible. Offsets depend only on the
 //! order of the requests, so they replay.
 //!
-//! A driver's pool also shares its pages with nothing, as in Driver Verifier's special pool. They
-//! are sealed when it is freed, so that even a read faults.
+//! What a driver is likeliest to use too late also shares its pages with nothing, as in Driver
+//! Verifier's special pool. They are sealed when it is freed, so that even a read faults.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -16,14 +16,16 @@ use std::{
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::{POOL, protect};
-use crate::{ImageId, abi::PAGE_SIZE};
+use crate::{ImageId, abi::PAGE_SIZE, loader::Origin};
 
 const CAPACITY: usize = 1 << 30;
 /// The freed memory of each size that is held back from reuse.
 const QUARANTINE: usize = 1 << 20;
 const GUARD_SIZE: usize = 16;
-/// How many freed blocks are sealed at once. Each takes two of the mappings that Linux rations.
-const SEALED: usize = 128;
+/// How many freed blocks are sealed at once. Each run of them takes two of the mappings that Linux
+/// rations.
+const SEALED: usize = 4096;
+const SEALED_BYTES: usize = 64 << 20;
 
 pub(super) const FRESH: u8 = 0xcd;
 const FREED: u8 = 0xdd;
@@ -57,13 +59,18 @@ impl Block {
     }
 
     fn is_special(&self) -> bool {
-        self.kind == POOL && ![ImageId::KERNEL, ImageId::HOST].contains(&self.owner)
+        let is_drivers = ![ImageId::KERNEL, ImageId::HOST].contains(&self.owner);
+        self.kind == "IRP"
+            || is_drivers && matches!(self.kind, POOL | "device object" | "common buffer")
     }
 }
 
 struct Slot {
     size: usize,
     block: Block,
+    /// Where it was allocated, or freed.
+    origin: Origin,
+    is_sealed: bool,
 }
 
 pub(super) struct Arena {
@@ -75,14 +82,17 @@ pub(super) struct Arena {
     quarantine: BTreeMap<usize, VecDeque<usize>>,
     /// The start addresses of sealed slots, oldest first. Their quarantine follows.
     sealed: VecDeque<usize>,
+    sealed_bytes: usize,
 }
 
 impl Default for Arena {
     fn default() -> Self {
         let memory = MmapOptions::new().len(CAPACITY).no_reserve_swap().map_anon();
-        let memory = memory.expect("out of address space").into();
+        let memory: MmapRaw = memory.expect("out of address space").into();
+        // Far fewer faults, where Linux grants it.
+        let _ = memory.advise(memmap2::Advice::HugePage);
         let (slots, quarantine, sealed) = Default::default();
-        Self { memory, used: 0, slots, quarantine, sealed }
+        Self { memory, used: 0, slots, quarantine, sealed, sealed_bytes: 0 }
     }
 }
 
@@ -96,6 +106,7 @@ impl Arena {
         block: Block,
         align: usize,
         fill: u8,
+        origin: Origin,
     ) -> Result<Option<usize>, Block> {
         if block.size > CAPACITY {
             return Ok(None);
@@ -124,30 +135,41 @@ impl Arena {
         let block = Block { address: start + lead, ..block };
         self.fill(block.range(), fill);
         guards(start, &block).into_iter().for_each(|guard| self.fill(guard, GUARD));
-        self.slots.insert(start, Slot { size, block });
+        self.slots.insert(start, Slot { size, block, origin, is_sealed: false });
         Ok(Some(block.address))
     }
 
-    /// Frees the live block at `address`, and returns false if its guards were overwritten.
-    pub fn free(&mut self, address: usize) -> bool {
+    /// Whether the bytes beside a live block are as they were left.
+    pub fn is_intact(&self, block: &Block) -> bool {
+        let (&start, _) = self.slots.range(..=block.address).next_back().expect("it is live");
+        guards(start, block).into_iter().all(|guard| self.holds(guard, GUARD))
+    }
+
+    pub fn free(&mut self, address: usize, origin: Origin) {
         let (&start, slot) = self.slots.range_mut(..=address).next_back().expect("it is live");
-        slot.block.freed = true;
-        let block = slot.block;
+        (slot.block.freed, slot.origin, slot.is_sealed) = (true, origin, slot.block.is_special());
+        let Slot { size, block, .. } = *slot;
         self.fill(block.range(), FREED);
-        let is_intact = guards(start, &block).into_iter().all(|guard| self.holds(guard, GUARD));
-        if block.is_special() {
-            self.protect(start, libc::PROT_NONE);
-            self.sealed.push_back(start);
-        } else {
-            self.hold_back(start);
+        if !block.is_special() {
+            return self.hold_back(start);
         }
-        if self.sealed.len() > SEALED
+        self.protect(start, libc::PROT_NONE);
+        self.sealed.push_back(start);
+        self.sealed_bytes += size;
+        while (self.sealed.len() > SEALED || self.sealed_bytes > SEALED_BYTES)
             && let Some(oldest) = self.sealed.pop_front()
         {
+            let slot = self.slots.get_mut(&oldest).expect("slots are never removed");
+            slot.is_sealed = false;
+            self.sealed_bytes -= slot.size;
             self.protect(oldest, libc::PROT_READ | libc::PROT_WRITE);
             self.hold_back(oldest);
         }
-        is_intact
+    }
+
+    pub fn origin(&self, block: &Block) -> Origin {
+        let slot = self.slots.range(..=block.address).next_back();
+        slot.map(|(_, slot)| slot.origin.clone()).unwrap_or_default()
     }
 
     fn hold_back(&mut self, start: usize) {
@@ -169,9 +191,11 @@ impl Arena {
         self.slots.values().map(|slot| &slot.block)
     }
 
-    pub fn written_after_free(&self, block: &Block) -> bool {
-        let is_sealed = || self.sealed.contains(&(block.address / PAGE_SIZE * PAGE_SIZE));
-        block.freed && !is_sealed() && !self.holds(block.range(), FREED)
+    /// A block of `owner`'s that has changed since it was freed.
+    pub fn written_after_free(&self, owner: ImageId) -> Option<Block> {
+        let open = self.slots.values().filter(|slot| !slot.is_sealed).map(|slot| slot.block);
+        open.filter(|block| block.owner == owner && block.freed)
+            .find(|block| !self.holds(block.range(), FREED))
     }
 
     fn fill(&mut self, range: Range<usize>, byte: u8) {

@@ -21,8 +21,8 @@ pub(crate) const EXPORTS: &[&[Export]] = &[mdl::EXPORTS, pool::EXPORTS];
 #[derive(Default)]
 pub(crate) struct State {
     arena: RefCell<arena::Arena>,
-    /// What the kernel is using, by address.
-    pins: RefCell<BTreeMap<usize, Vec<&'static str>>>,
+    /// What the kernel is using, by address, with the bug check for freeing it.
+    pins: RefCell<BTreeMap<usize, Vec<(&'static str, u32)>>>,
     /// Page frame numbers, by virtual page number.
     frames: RefCell<BTreeMap<usize, u64>>,
 }

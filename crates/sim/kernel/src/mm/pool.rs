@@ -16,7 +16,8 @@ pub(crate) const POOL: &str = "pool";
 constants! {
     pub(crate) u64: POOL_FLAG_NON_PAGED, POOL_FLAG_PAGED, POOL_FLAG_UNINITIALIZED;
     u64: POOL_FLAG_CACHE_ALIGNED, POOL_FLAG_NON_PAGED_EXECUTE, POOL_FLAG_UNUSED_REQUIRED_BITS;
-    u32: PagedPool, NonPagedPoolCacheAligned, POOL_NX_ALLOCATION, POOL_ZERO_ALLOCATION;
+    pub(crate) u32: PagedPool;
+    u32: NonPagedPoolCacheAligned, POOL_NX_ALLOCATION, POOL_ZERO_ALLOCATION;
     usize: MEMORY_ALLOCATION_ALIGNMENT;
 }
 
@@ -58,10 +59,24 @@ impl Kernel {
     pub fn free<T>(&self, kind: &'static str, pointer: *mut T) {
         let block = self.expect_block(kind, pointer);
         self.release_range(block.range(), format_args!("{block}, which is being freed,"));
-        if !self.mm.arena.borrow_mut().free(block.address) {
+        if !self.mm.arena.borrow().is_intact(&block) {
+            self.cite_block(&block);
             let rule = format!("the bytes next to {block} were overwritten");
             self.bug_check(SPECIAL_POOL_DETECTED_MEMORY_CORRUPTION, rule);
         }
+        self.mm.arena.borrow_mut().free(block.address, self.origin());
+    }
+
+    /// Has the coming stop say where a block was allocated, or freed.
+    pub(crate) fn cite_block(&self, block: &Block) {
+        let origin = self.mm.arena.borrow().origin(block);
+        self.cite(if block.freed { "freed at" } else { "allocated at" }, &origin);
+    }
+
+    /// The same for a live allocation, which may be empty.
+    pub(crate) fn cite_allocation(&self, address: usize) {
+        let block = self.mm.arena.borrow().find(address);
+        block.inspect(|block| self.cite_block(block));
     }
 
     pub(crate) fn free_pool<T>(&self, pointer: *mut T) {
@@ -90,12 +105,18 @@ impl Kernel {
             Some(block) if block.kind != kind => block.to_string(),
             Some(block) => return block,
         };
+        block.inspect(|block| self.cite_block(block));
         self.bug_check(BAD_POOL_CALLER, format_args!("expected {kind}, and was given {problem}"))
     }
 
     /// Notes that the kernel uses `what` at `address`, so that freeing it stops the machine.
     pub(crate) fn pin(&self, address: usize, what: &'static str) {
-        self.mm.pins.borrow_mut().entry(address).or_default().push(what);
+        self.pin_as(address, what, DRIVER_VERIFIER_DETECTED_VIOLATION);
+    }
+
+    /// The same, for what has a bug check `code` of its own.
+    pub(crate) fn pin_as(&self, address: usize, what: &'static str, code: u32) {
+        self.mm.pins.borrow_mut().entry(address).or_default().push((what, code));
     }
 
     /// Undoes one [`Self::pin`].
@@ -107,28 +128,33 @@ impl Kernel {
     }
 
     pub(crate) fn pinned(&self, range: Range<usize>) -> Option<&'static str> {
+        self.first_pin(range).map(|(what, _)| what)
+    }
+
+    fn first_pin(&self, range: Range<usize>) -> Option<(&'static str, u32)> {
         self.mm.pins.borrow().range(range).find_map(|(_, uses)| uses.last().copied())
     }
 
     /// Checks that the kernel has no more use for `memory`, which is going away.
     pub(crate) fn release_range(&self, range: Range<usize>, memory: impl fmt::Display) {
-        if let Some(what) = self.pinned(range.clone()).or_else(|| self.forget_locks(range)) {
+        if let Some((what, code)) = self.first_pin(range.clone()) {
+            self.bug_check(code, format_args!("{memory} holds {what}"));
+        }
+        if let Some(what) = self.forget_locks(range) {
             self.violation(format_args!("{memory} holds {what}"));
         }
     }
 
     /// Stops the machine if memory that `owner` freed has changed since.
     pub(crate) fn check_freed_memory(&self, owner: ImageId) {
-        let arena = self.mm.arena.borrow();
-        let written = |block: &Block| block.owner == owner && arena.written_after_free(block);
-        let block = arena.blocks().copied().find(written);
-        drop(arena);
+        let block = self.mm.arena.borrow().written_after_free(owner);
         if let Some(block) = block {
             self.written_after_free(block);
         }
     }
 
     fn written_after_free(&self, block: Block) -> ! {
+        self.cite_block(&block);
         let owner = &self.image(block.owner).name;
         let rule = format!("{block}, which {owner} had freed, was written to");
         self.bug_check(DRIVER_CAUGHT_MODIFYING_FREED_POOL, rule)
@@ -148,7 +174,7 @@ impl Kernel {
         if block.owner != ImageId::KERNEL {
             self.statistics.borrow_mut().allocations += 1;
         }
-        let address = self.mm.arena.borrow_mut().allocate(block, align, fill);
+        let address = self.mm.arena.borrow_mut().allocate(block, align, fill, self.origin());
         address.unwrap_or_else(|block| self.written_after_free(block)).map(|at| at as *mut u8)
     }
 }
@@ -157,6 +183,9 @@ pub(crate) fn leaks(k: &Kernel, image: ImageId) -> Vec<String> {
     let mut totals = BTreeMap::<_, (usize, usize)>::new();
     for block in k.mm.arena.borrow().blocks().filter(|block| block.owner == image && !block.freed) {
         let (count, size) = totals.entry((block.kind, block.tag)).or_default();
+        if *count == 0 {
+            k.cite_block(block);
+        }
         (*count, *size) = (*count + 1, *size + block.size);
     }
     let describe = |((kind, tag), (count, size)): ((_, [u8; 4]), _)| match kind {

@@ -124,6 +124,7 @@ fn discard(k: &Kernel, driver: Driver) {
     if !k.wait_until("a driver's device objects to go", Some(LINGER), || {
         driver.devices(k).is_empty()
     }) {
+        driver.devices(k).iter().for_each(|device| k.cite_references(device.0 as *mut u8));
         let rule = format!(
             "a device object of {} is undeleted or still referenced after its unload",
             driver.service(k)

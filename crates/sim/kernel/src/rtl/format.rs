@@ -11,11 +11,23 @@ struct Parser<'a> {
     k: &'a Kernel,
     template: &'a [u8],
     arguments: *const u64,
+    /// The conversions that take wide text when they give no size.
+    wide: &'static [u8],
 }
 
 /// Expands `template` with the 8-byte slots at `arguments`.
 pub(super) fn format(k: &Kernel, template: &[u8], arguments: *const u64) -> Vec<u8> {
-    let mut parser = Parser { k, template, arguments };
+    expand(Parser { k, template, arguments, wide: b"CS" })
+}
+
+/// The same for a wide template, in which `%s` and `%S` change places.
+pub(super) fn format_wide(k: &Kernel, template: &[u16], arguments: *const u64) -> Vec<u16> {
+    let template = String::from_utf16_lossy(template);
+    let text = expand(Parser { k, template: template.as_bytes(), arguments, wide: b"cs" });
+    String::from_utf8_lossy(&text).encode_utf16().collect()
+}
+
+fn expand(mut parser: Parser<'_>) -> Vec<u8> {
     let mut output = Vec::new();
     while let Some(&byte) = parser.template.split_off_first() {
         match byte {
@@ -65,7 +77,7 @@ impl Parser<'_> {
             b'p' => ("", format!("{:016X}", self.argument()).into_bytes()),
             b'c' | b's' | b'Z' | b'C' | b'S' => {
                 let wide =
-                    matches!(size, "l" | "w") || (b"CS".contains(&conversion) && size != "h");
+                    matches!(size, "l" | "w") || (self.wide.contains(&conversion) && size != "h");
                 ("", self.text(conversion, wide, precision.unwrap_or(MAX_FIELD)))
             }
             _ => self.k.violation(format_args!(

@@ -48,12 +48,14 @@ pub(crate) fn memcpy(k: &Kernel, to: *mut u8, from: *const u8, length: usize) ->
 
 pub(crate) fn memmove(k: &Kernel, to: *mut u8, from: *const u8, length: usize) -> *mut u8 {
     k.copy(to, from, length);
+    k.count_bytes(length);
     k.statistics.borrow_mut().bytes_copied += length as u64;
     to
 }
 
 pub(crate) fn memset(k: &Kernel, to: *mut u8, byte: u8, length: usize) -> *mut u8 {
     k.probe(to.addr(), length);
+    k.count_bytes(length);
     if length != 0 {
         // SAFETY: the driver owns what it names, as far as `probe` can tell.
         unsafe { ptr::write_bytes(to, byte, length) };

@@ -3,6 +3,8 @@
 mod format;
 mod memory;
 mod print;
+mod string;
+mod system;
 mod uuid;
 
 #[cfg(test)]
@@ -10,4 +12,5 @@ pub(crate) use memory::*;
 
 use crate::Export;
 
-pub(crate) const EXPORTS: &[&[Export]] = &[memory::EXPORTS, print::EXPORTS, uuid::EXPORTS];
+pub(crate) const EXPORTS: &[&[Export]] =
+    &[memory::EXPORTS, print::EXPORTS, string::EXPORTS, system::EXPORTS, uuid::EXPORTS];

@@ -6,6 +6,7 @@ use std::{
     ops::Range,
     ptr,
     rc::Rc,
+    time::Duration,
 };
 
 use corosensei::{
@@ -17,7 +18,7 @@ use super::{Action, Job, wait::Wait};
 use crate::{ImageId, Kernel, abi::*, ke};
 
 /// The simulator's own frames share the stack with the driver's, whose use is measured apart.
-const STACK_SIZE: usize = 1 << 20;
+const STACK_SIZE: usize = 2 << 20;
 
 /// Why a thread gave control back to the scheduler.
 pub(crate) enum Pause {
@@ -41,7 +42,14 @@ pub(crate) struct Site {
 #[derive(Clone, Copy)]
 pub(crate) enum Frame {
     /// The kernel called a driver.
-    Call { what: &'static str, routine: usize, rsp: usize },
+    Call {
+        what: &'static str,
+        routine: usize,
+        rsp: usize,
+        since: Duration,
+        /// The part of the stack that the routine must leave alone, if that is watched.
+        paint: Option<usize>,
+    },
     /// A driver called the kernel, which will return to `site`.
     Export { name: &'static str, site: Site },
     /// The instruction at the site trapped.
@@ -57,6 +65,12 @@ pub(crate) struct Thread {
     /// Its `KTHREAD`; for a DPC or an interrupt, that of the thread that it interrupted.
     pub object: *mut u8,
     pub frames: RefCell<Vec<Frame>>,
+    /// The driver's routine that has just returned, and its role.
+    pub last_call: Cell<Option<(&'static str, usize)>>,
+    /// The time that it has used since it last waited.
+    pub busy: Cell<Duration>,
+    /// The bug check for a routine that never returns.
+    pub hang_code: Cell<u32>,
     /// The addresses of the spin locks and mutexes that it holds.
     pub locks: RefCell<Vec<usize>>,
     pub critical_regions: Cell<u32>,
@@ -83,6 +97,7 @@ impl<T> Task<T> {
 
 impl Thread {
     pub fn push(&self, frame: Frame) {
+        self.last_call.set(None);
         self.frames.borrow_mut().push(frame);
     }
 
@@ -182,6 +197,9 @@ impl Kernel {
             cpu: Cell::new(0),
             object,
             frames: RefCell::default(),
+            last_call: Cell::new(None),
+            busy: Cell::default(),
+            hang_code: Cell::new(DRIVER_VERIFIER_DETECTED_VIOLATION),
             locks: RefCell::default(),
             critical_regions: Cell::new(0),
             stack: range,
@@ -195,6 +213,7 @@ impl Kernel {
     /// Checks what the running thread leaves behind, and signals its object.
     pub(crate) fn retire(&self) {
         let thread = self.thread();
+        self.check_paint();
         if self.irql() != thread.base_irql {
             let rule = format!("{} ended at IRQL {}", thread.name, self.irql());
             self.bug_check(IRQL_UNEXPECTED_VALUE, rule);

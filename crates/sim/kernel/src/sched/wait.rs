@@ -25,7 +25,7 @@ impl Thread {
         self.wait.get()?.timeout
     }
 
-    pub(super) fn state(&self) -> String {
+    pub fn state(&self) -> String {
         self.wait.get().map_or("running".into(), |wait| format!("waiting for {}", wait.what))
     }
 
@@ -79,7 +79,19 @@ impl Kernel {
             }
         }
         let timeout = timeout.map(|timeout| self.now().saturating_add(timeout));
-        condition() || self.thread().wait(Pause::Block, what, timeout, &mut condition)
+        self.thread().busy.set(Duration::ZERO);
+        if condition() {
+            return true;
+        }
+        self.check_paint();
+        let hang =
+            self.hang_deadline().filter(|&(at, _)| timeout.is_none_or(|timeout| at < timeout));
+        let timeout = hang.map(|(at, _)| at).or(timeout);
+        let is_met = self.thread().wait(Pause::Block, what, timeout, &mut condition);
+        match hang {
+            Some((_, routine)) if !is_met => self.hang(routine, what),
+            _ => is_met,
+        }
     }
 
     pub fn sleep(&self, time: Duration) {
@@ -105,6 +117,7 @@ impl Kernel {
 
     /// Yields, and charges the CPU with `time`.
     pub(crate) fn spend(&self, time: Duration) {
+        self.count_time(time);
         let debt = {
             let debt = &mut self.sched.cpus.borrow_mut()[self.cpu()].debt;
             *debt += time;

@@ -8,7 +8,7 @@ mod tests;
 use std::{slice, time::Duration};
 
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
-pub(crate) use signal::publish;
+pub(crate) use signal::{HANDLER_STACK, publish, single_step};
 
 use crate::{
     Kernel,
@@ -32,6 +32,8 @@ enum Cause {
     Arithmetic,
     StackOverflow,
     Watchdog,
+    /// A single step took a DPC or an interrupt past its limit.
+    Overtime,
 }
 
 /// The interrupted state, which `signal::trampoline` restores in this order.
@@ -95,6 +97,7 @@ impl Kernel {
             Cause::Breakpoint => self.bug_check(KMODE_EXCEPTION_NOT_HANDLED, "a breakpoint"),
             Cause::Arithmetic => self.bug_check(KMODE_EXCEPTION_NOT_HANDLED, "a failed division"),
             Cause::StackOverflow => self.bug_check(UNEXPECTED_KERNEL_MODE_TRAP, "a stack overflow"),
+            Cause::Overtime => self.overtime(),
             Cause::Watchdog => {
                 let raised = self.irql() >= DISPATCH_LEVEL;
                 let code = if raised { DPC_WATCHDOG_VIOLATION } else { CLOCK_WATCHDOG_TIMEOUT };
@@ -113,7 +116,9 @@ impl Kernel {
     }
 
     fn access_violation(&self, access: &str, address: usize) -> ! {
+        self.check_unmapped_registers(address);
         if let Some(block) = self.freed_block(address) {
+            self.cite_block(&block);
             let offset = address.wrapping_sub(block.address).cast_signed();
             let rule = format!("{access} offset {offset} of {block} that was freed");
             self.bug_check(DRIVER_PAGE_FAULT_IN_FREED_SPECIAL_POOL, rule);

@@ -4,7 +4,7 @@
 //! stack, and returns into a trampoline that calls the kernel and then restores them.
 
 use std::{
-    arch::naked_asm,
+    arch::{asm, naked_asm},
     cell::{Cell, UnsafeCell},
     ffi::{c_int, c_void},
     io, mem, ptr,
@@ -15,7 +15,8 @@ use libc::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP, SIGVTALRM};
 
 use super::{Cause, Trap};
 use crate::{
-    Kernel,
+    ImageId, Kernel,
+    limits::STACK_GAP,
     sched::{Frame, Thread},
 };
 
@@ -25,10 +26,10 @@ const SIGNALS: [c_int; 6] = [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGVTALRM
 const WATCHDOG_PERIOD: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 500_000_000 };
 const WATCHDOG_PERIODS: u32 = 4;
 
-/// What host code may keep below its stack pointer.
-const RED_ZONE: usize = 128;
+/// The flag that makes the processor trap after each instruction.
+const TRAP_FLAG: libc::greg_t = 1 << 8;
 /// What reporting a stop needs.
-const HANDLER_STACK: usize = 256 << 10;
+pub(crate) const HANDLER_STACK: usize = 256 << 10;
 
 const ARCH_SET_GS: c_int = 0x1001;
 // What the headers' inline functions read through GS.
@@ -43,6 +44,8 @@ thread_local! {
     static SPARE_STACK: Cell<usize> = const { Cell::new(0) };
     /// The watchdog's periods since the last switch.
     static SILENCE: Cell<u32> = const { Cell::new(0) };
+    /// Whether the single steps have reached the driver that they began for.
+    static HAS_ARRIVED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// What a host thread needs to run drivers. The standard library has given it a signal stack.
@@ -108,6 +111,22 @@ pub(crate) fn publish(thread: &Thread) {
     });
 }
 
+/// Counts the instructions of the driver that is about to run, until it next leaves its image.
+pub(crate) fn single_step() {
+    HAS_ARRIVED.set(false);
+    // SAFETY: the flag only causes signals, which `on_signal` takes.
+    unsafe { asm!("pushfq", "or qword ptr [rsp], {}", "popfq", const TRAP_FLAG) };
+}
+
+/// Takes one single step, and tells whether the driver may go on.
+fn step(k: &Kernel, saved: &mut [libc::greg_t; 23]) -> bool {
+    let in_driver = k.image_at(saved[libc::REG_RIP as usize] as usize) != ImageId::HOST;
+    if HAS_ARRIVED.replace(in_driver) && !in_driver {
+        saved[libc::REG_EFL as usize] &= !TRAP_FLAG;
+    }
+    !in_driver || k.count_instruction()
+}
+
 /// Returns the action from before.
 fn install(signal: c_int) -> libc::sigaction {
     // SAFETY: all zeros is a valid `sigaction`, and `on_signal` has the signature of SA_SIGINFO.
@@ -123,14 +142,20 @@ fn install(signal: c_int) -> libc::sigaction {
 
 extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: Linux passes both to a handler with SA_SIGINFO.
-    let (address, context) =
-        unsafe { ((*info).si_addr(), &mut *context.cast::<libc::ucontext_t>()) };
+    let (address, code, context) =
+        unsafe { ((*info).si_addr(), (*info).si_code, &mut *context.cast::<libc::ucontext_t>()) };
     let saved = &mut context.uc_mcontext.gregs;
     let taken = Kernel::try_with(|k| {
         let thread = k.running()?;
         let cause = match signal {
+            // Single steps have a limit of their own, which does not depend on the host's speed.
+            SIGVTALRM if saved[libc::REG_EFL as usize] & TRAP_FLAG != 0 => return None,
             SIGVTALRM if !is_stuck(thread) => return None,
             SIGVTALRM => Cause::Watchdog,
+            SIGTRAP if code == libc::TRAP_TRACE => match step(k, saved) {
+                true => return Some(()),
+                false => Cause::Overtime,
+            },
             SIGTRAP => Cause::Breakpoint,
             SIGFPE => Cause::Arithmetic,
             SIGSEGV if address.addr() == saved[libc::REG_RIP as usize] as usize => Cause::Fetch,
@@ -173,18 +198,20 @@ fn redirect(thread: &Thread, mut cause: Cause, saved: &mut [libc::greg_t; 23]) {
         (top, cause) = (SPARE_STACK.get() & !15, Cause::StackOverflow);
     }
     let trap = Trap { registers: order.map(get), cause, flags: get(REG_EFL), rip: get(REG_RIP) };
-    let place = top - RED_ZONE - size_of::<Trap>();
+    let place = top - STACK_GAP - size_of::<Trap>();
     // SAFETY: the place is in the unused part of a stack, and aligned.
     unsafe { (place as *mut Trap).write(trap) };
     saved[REG_RSP as usize] = place as greg_t;
+    saved[REG_EFL as usize] &= !TRAP_FLAG;
     saved[REG_RIP as usize] = trampoline as *const () as greg_t;
 }
 
 extern "sysv64" fn enter(trap: &mut Trap) {
     Kernel::with(|k| k.contain(|| k.handle(trap)));
+    HAS_ARRIVED.set(true);
 }
 
-/// Entered with the stack pointer at a [`Trap`], and the red zone above that.
+/// Entered with the stack pointer at a [`Trap`], and the gap above that.
 #[unsafe(naked)]
 extern "sysv64" fn trampoline() {
     naked_asm!(
@@ -202,8 +229,8 @@ extern "sysv64" fn trampoline() {
         ".endr",
         "add rsp, 8",
         "popfq",
-        "ret {red_zone}",
+        "ret {gap}",
         enter = sym enter,
-        red_zone = const RED_ZONE,
+        gap = const STACK_GAP,
     )
 }

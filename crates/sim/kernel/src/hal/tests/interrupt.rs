@@ -70,6 +70,7 @@ fn each_message_arrives_at_its_irql_until_disconnected() {
         let connection = driver.connect(ptr::null_mut()).unwrap();
         let table = k.read(connection.ConnectionContext.cast::<IO_INTERRUPT_MESSAGE_INFO>());
         assert_eq!((connection.Version, table.MessageCount), (CONNECT_MESSAGE_BASED, 3));
+        assert!(driver.provoke(k, 0, 0).len() <= 1, "only one may have been pending");
         for (message, vector) in (0..).zip(vectors) {
             assert_eq!(driver.provoke(k, SEND_MESSAGE, message), [(Some(message), vector.irql)]);
         }
@@ -89,6 +90,7 @@ fn a_shared_lock_holds_back_every_message() {
         let connection = driver.connect(pool()).unwrap();
         let table = k.read(connection.ConnectionContext.cast::<IO_INTERRUPT_MESSAGE_INFO>());
         let object = table.MessageInfo[0].InterruptObject;
+        driver.provoke(k, 0, 0);
         let irql = nt!(KeAcquireInterruptSpinLock(object));
         assert_eq!((k.irql(), table.UnifiedIrql), (highest, highest));
         store(driver.card.at(SEND_MESSAGE), 1);

@@ -68,7 +68,7 @@ fn a_bad_access_stops() {
             load(card.at(0))
         });
     }
-    assert_stops(PAGE_FAULT_IN_NONPAGED_AREA, "nothing is mapped", |k| {
+    assert_stops(PAGE_FAULT_IN_NONPAGED_AREA, "have been unmapped", |k| {
         let card = Card::new(k);
         nt!(MmUnmapIoSpace(card.registers, BAR_SIZE));
         load(card.at(0))

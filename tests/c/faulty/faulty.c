@@ -1,0 +1,7 @@
+/* One unit, as mingw-w64's wdm.h defines functions that would be defined twice in two. */
+#include "card.c"
+#include "driver.c"
+#include "irps.c"
+#include "locks.c"
+#include "memory.c"
+#include "sound.c"
