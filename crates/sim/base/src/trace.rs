@@ -19,6 +19,8 @@ pub enum Topic {
     Fabric,
     /// Network adapters and the traffic above them.
     Network,
+    /// Faults that a stress run stages.
+    Stress,
 }
 
 /// One event.

@@ -3,7 +3,7 @@
 use std::{
     io::{self, Write},
     os::unix::process::ExitStatusExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{ExitCode, ExitStatus},
 };
 
@@ -20,6 +20,7 @@ use crate::{
     linux::{self, Linux},
     load::{self, Load},
     qemu::{self, Hosted},
+    stress::{self, command::Stress},
     tap::{self, Tapped},
 };
 
@@ -54,6 +55,11 @@ enum Command {
     /// The ribs machine is 192.0.2.1/24 and 2001:db8::1/64, and answers ping, and TCP and UDP echo on
     /// port 7. QEMU has the terminal, and its exit status is passed on.
     Qemu(qemu::Arguments),
+    /// Mix faults with traffic, as each seed decides, and check that the drivers get over them
+    ///
+    /// Data must arrive intact, traffic must recover unaided, the event log must not repeat itself,
+    /// and nothing may leak. A seed that fails is shown with the command that replays it.
+    Stress(stress::command::Arguments),
     /// Run a command on the host while two machines' adapters are TAP devices
     ///
     /// The devices have the adapters' MAC addresses and MTU, and are down. Move one to another
@@ -111,12 +117,7 @@ impl Setup {
         cards: [(&str, Model); N],
         guests: &[(&str, Model)],
     ) -> Result<(World, [MachineId; N])> {
-        let mut packages = Package::open_all(&self.packages)?;
-        for name in ["ribs-hca", "ribs-ipoib"] {
-            let found =
-                packages.iter().any(|it| it.inf_name.eq_ignore_ascii_case(&format!("{name}.inf")));
-            ensure!(found, "{}: the package is missing", self.packages.join(name).display());
-        }
+        let mut packages = open_packages(&self.packages)?;
         packages.extend(foreign);
         let opensm = (self.sm == SubnetManager::Opensm).then_some(("opensm", Model::Lx));
         let topology = self.topology(&[&cards, guests, opensm.as_slice()].concat())?;
@@ -158,6 +159,17 @@ impl Setup {
     }
 }
 
+/// The packages in a folder, which must have ours.
+pub(crate) fn open_packages(folder: &Path) -> Result<Vec<Package>> {
+    let packages = Package::open_all(folder)?;
+    for name in ["ribs-hca", "ribs-ipoib"] {
+        let inf = format!("{name}.inf");
+        let found = packages.iter().any(|it| it.inf_name.eq_ignore_ascii_case(&inf));
+        ensure!(found, "{}: the package is missing", folder.join(name).display());
+    }
+    Ok(packages)
+}
+
 /// Prints a line. A reader that has gone, as `head` does, is no reason to fail the run.
 pub(crate) fn say(line: impl std::fmt::Display) {
     let _ = writeln!(io::stdout(), "{line}");
@@ -188,6 +200,7 @@ pub fn main() -> ExitCode {
         Command::Load(arguments) => conclude(Load::new(&arguments), |load| load.run().map(|()| 0)),
         Command::Linux(arguments) => conclude(Linux::new(&arguments), Linux::run),
         Command::Qemu(arguments) => conclude(Hosted::new(&arguments), Hosted::run),
+        Command::Stress(arguments) => conclude(Stress::new(&arguments), |it| it.run().map(|()| 0)),
         Command::Tap(arguments) => conclude(Tapped::new(&arguments), Tapped::run),
     }
 }

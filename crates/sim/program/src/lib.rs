@@ -11,6 +11,7 @@ mod linux;
 mod live;
 mod load;
 mod qemu;
+pub mod stress;
 mod tap;
 mod traffic;
 mod world;

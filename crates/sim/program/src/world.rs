@@ -234,10 +234,13 @@ impl World {
     /// Runs until a machine's thread has ended, and gives its result.
     pub fn finish<T>(&mut self, task: &Task<T>) -> Result<T> {
         self.run_until(TASK_LIMIT, |_| task.take())?.with_context(|| {
-            let threads =
-                self.machines.iter().map(|it| format!("\n{}:\n{}", it.name(), it.threads()));
-            format!("a thread has not ended after {TASK_LIMIT:?}{}", threads.collect::<String>())
+            format!("a thread has not ended after {TASK_LIMIT:?}{}", self.threads())
         })
+    }
+
+    /// Every machine's threads, to explain a hang.
+    pub(crate) fn threads(&self) -> String {
+        self.machines.iter().map(|it| format!("\n{}:\n{}", it.name(), it.threads())).collect()
     }
 
     /// Removes every card in good order. Success means that all drivers have unloaded, and that

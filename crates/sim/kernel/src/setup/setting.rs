@@ -1,6 +1,6 @@
 //! Settings that override what an INF writes, as an administrator would.
 
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
 use ribs_package::inf::{self, Install, RegistryEntry};
 
@@ -34,6 +34,12 @@ impl FromStr for Setting {
         let parts = text.split_once('=').filter(|(name, _)| !name.trim().is_empty());
         let (name, value) = parts.ok_or(SettingError::Syntax)?;
         Ok(Self { name: name.trim().into(), value: value.trim().into() })
+    }
+}
+
+impl fmt::Display for Setting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.name, self.value)
     }
 }
 

@@ -66,6 +66,8 @@ pub struct Stack {
     requests: Vec<Datagram>,
     serial: u16,
     datagrams_sent: u32,
+    /// Packets with a wrong header or checksum.
+    damaged: u64,
 }
 
 /// What is forgotten when the link goes.
@@ -132,6 +134,11 @@ impl Stack {
     /// The adapter's MTU, or less if ICMP has said so.
     pub fn path_mtu(&self, to: impl Into<IpAddr>) -> usize {
         self.link.path_mtus.get(&to.into()).map_or(self.mtu, |&(mtu, _)| mtu.min(self.mtu))
+    }
+
+    /// How many packets have had a wrong header or checksum since the last call. TCP's do not count.
+    pub(crate) fn take_damaged(&mut self) -> u64 {
+        mem::take(&mut self.damaged)
     }
 
     pub(crate) fn deadline(&self) -> Option<Duration> {
@@ -225,7 +232,9 @@ impl Stack {
             EthernetProtocol::Ipv6 => true,
             _ => return,
         };
-        let Some((packet, place)) = Datagram::parse(frame.payload()) else { return };
+        let Some((packet, place)) = Datagram::parse(frame.payload()) else {
+            return self.damaged += 1;
+        };
         // A DHCP server may send to the address that it offers.
         let is_offer = self.dhcp.is_some() && self.lease().is_none() && !is_ipv6;
         let is_ours = self.addresses.contains(packet.destination);
@@ -239,7 +248,7 @@ impl Stack {
         let Some(datagram) = self.link.reassembly.add(self.now, packet, place) else { return };
         match datagram.protocol {
             IpProtocol::Tcp if is_ours => self.tcp.receive(&datagram),
-            _ if !datagram.is_intact() => {}
+            _ if !datagram.is_intact() => self.damaged += 1,
             IpProtocol::Udp => self.deliver_udp(&datagram),
             _ if groups::is_query(&datagram) => self.answer_query(&datagram),
             _ => self.receive_icmp(datagram),
