@@ -11,7 +11,7 @@ use ibbus::{
     verbs::{Access, AddressVector, Created, SrqCapacity},
 };
 use ribs_sim::Options;
-use ribs_tests::client::Lab;
+use ribs_tests::client::{Lab, is_passive};
 
 #[test]
 fn one_software_hca_refuses_the_handles_of_another() -> Result<()> {
@@ -59,7 +59,7 @@ fn one_software_hca_refuses_the_handles_of_another() -> Result<()> {
             for (table, pd, buffer) in [(ours, pd, buffer), (theirs, other_pd, other_buffer)] {
                 (verbs.free_pd)(table.hca, pd);
                 (verbs.free_dma)(table.hca, buffer);
-                drop(Interface::new(table)?);
+                drop(Interface::new(table, is_passive)?);
             }
         }
         Ok(())

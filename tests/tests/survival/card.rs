@@ -17,7 +17,8 @@ use ribs_sim_hca::{CommandFault, Config, Faults, Model};
 use ribs_sim_kernel::{DeviceError, Machine, Task};
 use ribs_tests::client::Lab;
 
-use self::bench::{ALPHA, BETA, Bench, MINUTE, SECOND, logged};
+use self::bench::{ALPHA, BETA, Bench, MINUTE, SECOND};
+use crate::rig::logged;
 
 type Inject = fn(&mut Faults);
 

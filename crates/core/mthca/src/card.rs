@@ -199,6 +199,7 @@ impl<P: Platform, T> Held<P, T> {
 }
 
 /// Undoes the start-up, with the firmware's help if it is still there to give it.
+#[expect(clippy::boxed_local, reason = "they are too large for the stack")]
 fn shut_down<P: Platform>(
     mut resources: Box<Resources<P>>,
     passive: &Passive,

@@ -134,6 +134,7 @@ impl<P: Platform> Plan<'_, P> {
     }
 
     #[inline(never)]
+    #[expect(clippy::boxed_local, reason = "it stays out of the caller's frame")]
     fn finish(
         &self,
         passive: &Passive,

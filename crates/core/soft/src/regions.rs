@@ -64,7 +64,7 @@ impl Region {
         for run in segments.chunk_by(|one, next| end(one) == Some(next.address)) {
             require(run.iter().all(|segment| segment.length != 0 && end(segment).is_some()))?;
             let (start, length) = (run.first().map_or(0, |first| first.address), total(run));
-            require(previous.is_none_or(|end: u64| (end | start) % PAGE_SIZE == 0))?;
+            require(previous.is_none_or(|end: u64| (end | start).is_multiple_of(PAGE_SIZE)))?;
             let whole = self.address + u64::from(self.extents.length()) + u64::from(length);
             if whole.div_ceil(PAGE_SIZE) > self.max_pages.into() {
                 return Err(Status::LIMIT_REACHED);

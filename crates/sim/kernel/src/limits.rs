@@ -14,7 +14,7 @@ const DRIVER_STACK: usize = 12 << 10;
 /// What the kernel skips of the stack when a driver enters it, so that only drivers write there.
 pub(crate) const STACK_GAP: usize = 32 << 10;
 /// The painted part of that gap, from the limit down. It shows the frames that call nothing.
-const PAINT: [u8; STACK_GAP - DRIVER_STACK] = [0xa5; _];
+static PAINT: [u8; STACK_GAP - DRIVER_STACK] = [0xa5; _];
 /// What the kernel's own frames need to paint and to check.
 const ELBOW_ROOM: usize = 3 << 10;
 
@@ -118,7 +118,7 @@ impl Kernel {
         let Some((what, Some(start))) = innermost else { return };
         // SAFETY: the bytes are in this thread's stack, and no driver runs while they are borrowed.
         let painted = unsafe { slice::from_raw_parts(start as *const u8, PAINT.len()) };
-        if painted != const { &PAINT } && !self.limits.has_host_client.get() {
+        if painted != PAINT && !self.limits.has_host_client.get() {
             let rule = format!("in {what}, drivers used over {DRIVER_STACK} bytes of stack");
             self.bug_check(UNEXPECTED_KERNEL_MODE_TRAP, rule);
         }

@@ -32,7 +32,7 @@ const DISCARD_PORT: u16 = 9;
 fn captured_order() -> Option<Vec<(usize, AttributeId)>> {
     const CAPTURE: &str = "../shared/data/infiniband.pcap";
     if !checkout(CAPTURE).exists() {
-        // Not `eprintln!`, which the test harness would hide.
+        #[expect(clippy::explicit_write, reason = "the test harness would hide `eprintln!`")]
         writeln!(io::stderr(), "not compared: {CAPTURE} is absent").unwrap();
         return None;
     }

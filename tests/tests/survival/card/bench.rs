@@ -16,19 +16,14 @@ use ribs_tests::{
     packages,
 };
 
+use crate::rig::logged;
+
 /// Has the card with two ports.
 pub const ALPHA: usize = 0;
 pub const BETA: usize = 1;
 pub const SECOND: Duration = Duration::from_secs(1);
 /// In this time a driver earns an entry in the event log, and a run of failures ends.
 pub const MINUTE: Duration = Duration::from_secs(60);
-
-/// The lines in the event log from services whose names start with `source`.
-pub fn logged(machine: &Machine, source: &str) -> Vec<String> {
-    let entries = machine.event_log().into_iter().filter(|entry| entry.source.starts_with(source));
-    let text: String = entries.map(|entry| entry.strings.concat() + "\n").collect();
-    text.replace("…\n…", "").lines().map(String::from).collect()
-}
 
 /// A client with a connection from its port to itself.
 pub struct Client {
@@ -78,7 +73,9 @@ impl Bench {
         let options = Options { seed, dma, ..Options::default() };
         let mut pair = Pair::started(options, packages(), |world, machines| {
             world[machines[victim]].limit_messages(messages);
-            for (machine, setting) in machines.iter().flat_map(|it| settings.iter().map(move |s| (it, s))) {
+            for (machine, setting) in
+                machines.iter().flat_map(|it| settings.iter().map(move |s| (it, s)))
+            {
                 world[*machine].set(&setting.parse().unwrap()).unwrap();
             }
         })?;
@@ -147,7 +144,7 @@ impl Bench {
         self.on_thread(|k, client| {
             let devices = k.devices();
             let child = devices.with_id(r"RIBS\IPoIB").next().context("there is no port")?;
-            let port = crate::open_port(k, &child.instance_path)?;
+            let port = Port::open(k, &child.instance_path)?;
             client.insert(Client { peers: Peer::pair([&port; 2], QpKind::RC)?, port }).transfer(k)
         })
     }
@@ -160,10 +157,15 @@ impl Bench {
     }
 
     /// Has both machines send to each other, for `limit` or until `done`.
-    pub fn run_with_traffic(&mut self, limit: Duration, done: impl Fn(&Self) -> bool) -> Result<()> {
+    pub fn run_with_traffic(
+        &mut self,
+        limit: Duration,
+        done: impl Fn(&Self) -> bool,
+    ) -> Result<()> {
         let end = self.now() + limit;
         loop {
-            let adapters = self.pair.machines.map(|machine| self.pair.world[machine].adapter("ib0"));
+            let adapters =
+                self.pair.machines.map(|machine| self.pair.world[machine].adapter("ib0"));
             if let [Some(alpha), Some(beta)] = &adapters {
                 for (from, to, side) in [(alpha, beta, ALPHA), (beta, alpha, BETA)] {
                     let [source, destination] = [side, 1 - side].map(|it| ADDRESSES[it].octets());
@@ -206,7 +208,8 @@ impl Bench {
     /// Runs until the client has heard of one loss and one return, and asserts that its old objects
     /// fail, and that new ones work and IP does.
     pub fn recover(&mut self) -> Result<()> {
-        let restored = |bench: &Self| bench.client.borrow().as_ref().is_some_and(Client::is_restored);
+        let restored =
+            |bench: &Self| bench.client.borrow().as_ref().is_some_and(Client::is_restored);
         self.run_with_traffic(2 * MINUTE, restored)?;
         self.assert_pings()?;
         self.with_client(|k, client| {

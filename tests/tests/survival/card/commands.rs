@@ -41,7 +41,8 @@ fn sweep(
         act(bench)?;
         probe.inject(|faults| faults.nth_command = None);
         let Some(&opcode) = probe.counters().faulted_commands.get(before as usize) else { break };
-        let (log, cause) = (bench.news(), format!("the firmware refused {opcode:?} with {REFUSED:?}"));
+        let (log, cause) =
+            (bench.news(), format!("the firmware refused {opcode:?} with {REFUSED:?}"));
         let [line] = &log[..] else { panic!("command {before}, {opcode:?}: {log:#?}") };
         let outcome = line.strip_suffix(&cause).with_context(|| format!("{opcode:?}: {line}"))?;
         after(bench, opcode, outcome).with_context(|| format!("command {before}: {line}"))?;
@@ -90,7 +91,9 @@ fn each_command_of_resume_may_fail() -> Result<()> {
         // The firmware gets its memory in some hundred commands, of which one can stand for all in
         // the retry. The others' is cut short by the next sleep.
         match probe.counters().faulted_commands.get(before) {
-            Some(&opcode @ (Opcode::MAP_FA | Opcode::MAP_ICM_AUX)) if !retried.insert(opcode) => Ok(()),
+            Some(&opcode @ (Opcode::MAP_FA | Opcode::MAP_ICM_AUX)) if !retried.insert(opcode) => {
+                Ok(())
+            }
             _ => bench.assert_pings(),
         }
     };
@@ -174,10 +177,14 @@ fn next(k: &Kernel, steps: &Receiver<Step>) -> Step {
 
 /// Connects a port to itself, sends a message, and disconnects.
 fn converse(k: &Kernel, port: &Port) -> Result<()> {
-    let (passive, (sender, steps), kind, service_id) = (&passive(), mpsc::channel(), QpKind::RC, 77);
+    let (passive, (sender, steps), kind, service_id) =
+        (&passive(), mpsc::channel(), QpKind::RC, 77);
     let client = port.interface.open(passive, Steps(sender))?;
     let (dgid, patience) = (client.query_port(1)?.gid, Patience { timeout_ms: 200, retries: 2 });
-    client.query_path(0, &PathRequest { port: 1, pkey: 0xffff, dgid, patience, ..Default::default() })?;
+    client.query_path(
+        0,
+        &PathRequest { port: 1, pkey: 0xffff, dgid, patience, ..Default::default() },
+    )?;
     let Step::Path(path) = next(k, &steps) else { panic!("another callback came first") };
     let _listener =
         client.listen(0, &ListenRequest { service_id, kind, backlog: 1, ..Default::default() })?;

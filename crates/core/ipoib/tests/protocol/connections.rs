@@ -220,7 +220,7 @@ proptest! {
                     prop_assert!(places.contains(&id.place()));
                 },
                 2 => connections.replied(id, &greeting(0x48, 9004)),
-                3 => connections.close(id),
+                3 => _ = connections.close(id),
                 4 => if let Some(id) = connections.admit(5, &greeting(0x48, 9004)) {
                     prop_assert!(places.insert(id.place()));
                     connections.opened(id);

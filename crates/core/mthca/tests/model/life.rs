@@ -112,7 +112,8 @@ fn limits_that_make_no_sense_are_refused() {
 #[test]
 fn a_failed_card_stops_at_once_and_is_reset_before_any_of_its_memory_is_freed() {
     let resets = || machine(|machine| machine.probe.counters()).resets;
-    let frees: [fn(&Device<Rig>, &dyn Fn()); 2] = [
+    type Free = fn(&Device<Rig>, &dyn Fn());
+    let frees: [Free; 2] = [
         |device, fail| {
             let (buffer, _) = device.alloc_dma(&passive(), 1).unwrap();
             fail();

@@ -44,7 +44,7 @@ proptest! {
         };
         let mut segments = [first, &data(DATA, 8).0].concat();
         for (at, bit) in &damage {
-            *at.get_mut(&mut segments) ^= 1 << bit;
+            *at.get_mut(&mut segments) ^= 1u8 << bit;
         }
         let bell = rig.post_send(opcode, &[&segments]);
         match rig.ring(doorbell::SEND, bell.0).and_then(|()| rig.run()) {

@@ -19,7 +19,7 @@ use super::{PASSIVE, Shared, endpoint::read_loan};
 /// What a callback leaves for the thread.
 enum News {
     Path(u64, Result<Path>),
-    Incoming(Incoming),
+    Incoming(Box<Incoming>),
     Replied(u64, Remote),
     Ended(u64),
     Completion,
@@ -44,7 +44,7 @@ impl Handler for Mailbox {
     }
 
     fn incoming(&self, _: u64, request: Incoming) {
-        self.post(News::Incoming(request));
+        self.post(News::Incoming(request.into()));
     }
 
     fn connection(&self, token: u64, event: ConnectionEvent<'_>) {
@@ -157,7 +157,7 @@ impl<'a> Session<'a> {
     fn note(&mut self, news: News) {
         let attempt = &mut self.attempt;
         match news {
-            News::Incoming(request) => self.request = Some(request),
+            News::Incoming(request) => self.request = Some(*request),
             News::Path(token, path) if token == attempt.token => attempt.path = Some(path),
             News::Replied(token, loan) if token == attempt.token => attempt.loan = Some(loan),
             News::Ended(token) if token == attempt.token => attempt.has_ended = true,
