@@ -26,7 +26,7 @@ fn rules() -> Vec<Rule> {
         let code = u32::from_str_radix(code.strip_prefix("0x")?, 16).expect("it is a code");
         Some(Rule { fault: fault.into(), code, words: words.into() })
     };
-    fs::read_to_string(checkout("docs/verifier.md")).unwrap().lines().filter_map(row).collect()
+    fs::read_to_string(checkout("docs/rules.md")).unwrap().lines().filter_map(row).collect()
 }
 
 /// Takes the driver's card through its whole life, twice.
