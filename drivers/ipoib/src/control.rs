@@ -261,7 +261,8 @@ impl Control {
                 self.bring_down();
                 match outage {
                     Outage::Joining => {}
-                    Outage::NoLink | Outage::NoSubnetManager => {
+                    // The HCA's own driver logs why it was lost.
+                    Outage::NoLink | Outage::NoSubnetManager | Outage::Hca(Status::LOST) => {
                         info!("port {number} ({mac}): disconnected: {outage}");
                     }
                     _ => warn!("port {number} ({mac}): disconnected: {outage}"),

@@ -255,6 +255,7 @@ impl Manager {
         match self.phase {
             Phase::Idle => {
                 self.next_sweep = Duration::MAX;
+                self.changed |= self.requests.take_repetition();
                 if mem::take(&mut self.changed) || self.subnet.switches().next().is_none() {
                     self.phase = Phase::Discover;
                     return self.probe(None);

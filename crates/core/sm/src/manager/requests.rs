@@ -1,7 +1,7 @@
 //! The manager's own SMPs: queued, sent a few at a time, and retried.
 
 use alloc::{collections::VecDeque, vec::Vec};
-use core::time::Duration;
+use core::{mem, time::Duration};
 
 use ribs_wire::smp::Smp;
 
@@ -41,13 +41,14 @@ pub struct Requests {
     queued: VecDeque<Request>,
     sent: Vec<Request>,
     last_transaction: u32,
+    has_repeated: bool,
 }
 
 impl Requests {
     pub fn new() -> Result<Self, OutOfMemory> {
         let mut sent = Vec::new();
         sent.try_reserve_exact(WINDOW)?;
-        Ok(Self { queued: VecDeque::new(), sent, last_transaction: 0 })
+        Ok(Self { queued: VecDeque::new(), sent, last_transaction: 0, has_repeated: false })
     }
 
     /// Queues an SMP. `None` stands for one to a node that no directed route reaches.
@@ -89,6 +90,7 @@ impl Requests {
             self.sent.extend(self.queued.pop_front());
         }
         let request = self.sent.iter_mut().find(|request| request.due <= now)?;
+        self.has_repeated |= request.attempts > 0;
         request.attempts = request.attempts.saturating_add(1);
         request.due = now.saturating_add(TIMEOUT);
         Some(request.smp)
@@ -97,7 +99,14 @@ impl Requests {
     /// Ends the request that `answer` belongs to.
     pub fn complete(&mut self, answer: &Smp) -> Option<Purpose> {
         let key = |smp: &Smp| (smp.header.transaction_id() as u32, smp.header.attribute_id());
-        let index = self.sent.iter().position(|request| key(&request.smp) == key(answer))?;
-        Some(self.sent.remove(index).purpose)
+        let index = self.sent.iter().position(|request| key(&request.smp) == key(answer));
+        self.has_repeated |= index.is_none();
+        Some(self.sent.remove(index?).purpose)
+    }
+
+    /// Whether, since the last call, an SMP has been sent again or answered out of turn. A copy of a
+    /// `Set` that arrives late undoes a later one.
+    pub fn take_repetition(&mut self) -> bool {
+        mem::take(&mut self.has_repeated)
     }
 }
