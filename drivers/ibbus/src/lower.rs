@@ -59,6 +59,8 @@ unsafe extern "efiapi" fn register(context: Handle, hca: *const HcaRegistration)
     });
     match registered {
         Ok(()) => info!("an HCA has registered"),
+        // The HCA's driver logs that its start has failed, and can name this cause.
+        Err(Status::NO_MEMORY) => {}
         Err(status) => error!("refused an HCA's registration: {status}"),
     }
     registered.into()

@@ -1,18 +1,22 @@
 //! The portable card under a spin lock, and the thread that stands in for its hardware.
 
-use alloc::boxed::Box;
-use core::time::Duration;
+use alloc::{boxed::Box, vec::Vec};
+use core::{mem, time::Duration};
 
-use ibbus::{Result, Status};
+use ibbus::{EventKind, Result, Status};
 use ribs_soft::{Card, Memory, NodeGuid, Notice, Scratch};
-use ribs_wdm::{Dispatch, Event, Mutex, Passive, SpinLock, time};
+use ribs_wdm::{Dispatch, Event, Mutex, Passive, SpinLock, info, time};
 
 /// The most notices that are passed on between two of the card's turns.
 const NOTICES: usize = 32;
+/// The wait between attempts to resume.
+const RETRY: Duration = Duration::from_secs(1);
 
 /// One start of a device. It lasts as long as any of its objects.
 pub struct Hca {
     pub guid: NodeGuid,
+    /// Kept for waking. The registry is pageable, and a root-enumerated stack need not be.
+    partitions: Vec<u16>,
     state: SpinLock<State>,
     /// Set when the thread has work.
     work: Event,
@@ -26,6 +30,8 @@ struct State {
     /// `None` without power.
     card: Option<Box<Card>>,
     life: Life,
+    /// There is power, but there has been no memory for a card.
+    wants_card: bool,
     is_dismissed: bool,
 }
 
@@ -34,19 +40,41 @@ struct State {
 pub struct Life(u64);
 
 impl Hca {
-    pub fn new(guid: NodeGuid) -> ribs_wdm::Result<Self> {
+    pub fn new(guid: NodeGuid, partitions: Vec<u16>) -> ribs_wdm::Result<Self> {
         let (work, calls) = (Event::synchronization()?, Mutex::new(())?);
-        Ok(Self { guid, state: SpinLock::default(), work, calls })
+        Ok(Self { guid, partitions, state: SpinLock::default(), work, calls })
     }
 
-    pub fn power_on(&self, card: Box<Card>) {
-        self.state.with(|state| (state.card, state.life) = (Some(card), Life(state.life.0 + 1)));
+    /// After a failure the thread goes on trying, and reports the HCA restored when it succeeds.
+    pub fn power_on(&self, passive: &Passive) -> Result {
+        let _calling = self.calls.lock(passive);
+        self.state.with(|state| state.wants_card = true);
+        let made = self.make_card();
         self.work.set();
+        made
+    }
+
+    /// Fails if no card is wanted any more.
+    fn make_card(&self) -> Result {
+        let mut card = Some(Card::new(self.guid, &self.partitions)?);
+        self.state.with(|state| {
+            if mem::take(&mut state.wants_card) {
+                (state.card, state.life) = (card.take(), Life(state.life.0 + 1));
+            }
+        });
+        if card.is_some() {
+            return Err(Status::CANCELLED);
+        }
+        info!("software HCA {} is up: 2 ports, cabled to each other", self.guid);
+        Ok(())
     }
 
     /// Returns whether there was a card. Afterwards it touches no memory and calls nothing.
     pub fn power_off(&self, passive: &Passive) -> bool {
-        let card = self.state.with(|state| state.card.take());
+        let card = self.state.with(|state| {
+            state.wants_card = false;
+            state.card.take()
+        });
         self.await_calls(passive);
         card.is_some()
     }
@@ -92,15 +120,27 @@ impl Hca {
     pub fn work(&self, passive: &Passive, scratch: &mut Scratch, report: impl Fn(ibbus::Event)) {
         loop {
             let now = time::now();
-            let (pause, is_dismissed) =
-                self.state.with(|State { memory, card, is_dismissed, .. }| {
-                    (card.as_mut().and_then(|card| card.run(memory, now, scratch)), *is_dismissed)
-                });
+            let (pause, wants_card, is_dismissed) = self.state.with(|state| {
+                let pause =
+                    state.card.as_mut().and_then(|it| it.run(&mut state.memory, now, scratch));
+                (pause, state.wants_card, state.is_dismissed)
+            });
             match pause {
                 _ if is_dismissed => return,
+                _ if wants_card => self.try_again(passive, &report),
                 Some(Duration::ZERO) => self.pass_on_notices(passive, &report),
                 Some(pause) => _ = self.work.wait_for(passive, pause),
                 None => self.work.wait(passive),
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn try_again(&self, passive: &Passive, report: &impl Fn(ibbus::Event)) {
+        if !self.work.wait_for(passive, RETRY) {
+            let _calling = self.calls.lock(passive);
+            if self.make_card().is_ok() {
+                report(ibbus::Event { kind: EventKind::RESTORED, subject: 0 });
             }
         }
     }

@@ -9,12 +9,12 @@ mod hca;
 mod settings;
 mod verbs;
 
-use alloc::{boxed::Box, vec::Vec};
+use alloc::boxed::Box;
 
 use ibbus::{Event, EventKind, lower::Registration};
-use ribs_soft::{Card, Scratch};
+use ribs_soft::Scratch;
 use ribs_wdm::{
-    Passive, Result, SpinLock, Thread, boxed, error, info,
+    Passive, Result, SpinLock, Thread, boxed, error,
     pnp::{self, Resources, Role, Stack, Stop},
     shared,
 };
@@ -33,34 +33,31 @@ struct Started {
     _thread: Thread,
     registration: Arc<Registration<Device>>,
     device: Arc<Device>,
-    /// Kept for waking. The registry is pageable, and a root-enumerated stack need not be.
-    partitions: Vec<u16>,
 }
 
 impl Started {
     /// Logs the cause if it fails.
     fn new(passive: &Passive, stack: &Stack) -> Result<Self> {
         let cannot_start = |status: &_| error!("cannot start: {status}");
-        let (device, partitions) = bring_up(passive, stack).inspect_err(cannot_start)?;
+        let device = bring_up(passive, stack).inspect_err(cannot_start)?;
         let registration =
             stack.pdo().register_hca(passive, device.clone()).inspect_err(|status| {
                 error!("cannot register with ibbus, which must be the upper filter: {status}");
             })?;
-        Self::run(passive, registration, device, partitions).inspect_err(cannot_start)
+        Self::run(passive, registration, device).inspect_err(cannot_start)
     }
 
     fn run(
         passive: &Passive,
         registration: Registration<Device>,
         device: Arc<Device>,
-        partitions: Vec<u16>,
     ) -> Result<Self> {
         let registration = shared(registration)?;
         let (hca, bus, mut scratch) = (device.0.clone(), registration.clone(), scratch()?);
         let thread = Thread::spawn(passive, move |passive| {
             hca.work(passive, &mut scratch, |event| bus.report(event));
         })?;
-        Ok(Self { _thread: thread, registration, device, partitions })
+        Ok(Self { _thread: thread, registration, device })
     }
 
     /// As a card would, it forgets everything, so that clients are tried against that too.
@@ -84,18 +81,12 @@ fn scratch() -> Result<Box<Scratch>> {
     boxed([0; _])
 }
 
-/// Returns the device, with power, and its partitions.
-fn bring_up(passive: &Passive, stack: &Stack) -> Result<(Arc<Device>, Vec<u16>)> {
-    let hca = shared(Hca::new(settings::node_guid(passive, stack)?)?)?;
-    let partitions = settings::partitions(passive, stack)?;
-    power_on(&hca, &partitions)?;
-    Ok((shared(Device(hca))?, partitions))
-}
-
-fn power_on(hca: &Hca, partitions: &[u16]) -> Result {
-    hca.power_on(Card::new(hca.guid, partitions)?);
-    info!("software HCA {} is up: 2 ports, cabled to each other", hca.guid);
-    Ok(())
+/// Returns the device, with power.
+fn bring_up(passive: &Passive, stack: &Stack) -> Result<Arc<Device>> {
+    let guid = settings::node_guid(passive, stack)?;
+    let hca = shared(Hca::new(guid, settings::partitions(passive, stack)?)?)?;
+    hca.power_on(passive)?;
+    shared(Device(hca))
 }
 
 impl pnp::Driver for Soft {
@@ -129,10 +120,11 @@ impl pnp::Driver for Soft {
         started.lose(passive);
     }
 
-    fn power_up(&self, _: &Passive, _: &Stack, started: &mut Started) -> Result {
-        power_on(&started.device.0, &started.partitions)
-            .inspect_err(|status| error!("cannot resume: {status}"))?;
-        started.registration.report(Event { kind: EventKind::RESTORED, subject: 0 });
+    fn power_up(&self, passive: &Passive, _: &Stack, started: &mut Started) -> Result {
+        match started.device.0.power_on(passive) {
+            Ok(()) => started.registration.report(Event { kind: EventKind::RESTORED, subject: 0 }),
+            Err(status) => error!("cannot resume yet: {status}"),
+        }
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ use ribs_wdm::{debug, warn};
 /// What could not be done.
 #[derive(Clone, Copy)]
 pub enum Subject {
+    Neighbour,
     Path,
     Connection,
 }
@@ -13,6 +14,7 @@ pub enum Subject {
 pub struct Complaints {
     port: u16,
     /// A bit for each status, by subject.
+    neighbours: u64,
     paths: u64,
     connections: u64,
     work_requests: u64,
@@ -26,12 +28,13 @@ fn is_new(seen: &mut u64, code: u32) -> bool {
 
 impl Complaints {
     pub fn new(port: u16) -> Self {
-        Self { port, paths: 0, connections: 0, work_requests: 0 }
+        Self { port, neighbours: 0, paths: 0, connections: 0, work_requests: 0 }
     }
 
     #[cold]
     pub fn add(&mut self, subject: Subject, status: Status) {
         let (seen, what) = match subject {
+            Subject::Neighbour => (&mut self.neighbours, "note a peer's address"),
             Subject::Path => (&mut self.paths, "find the path to a peer"),
             Subject::Connection => (&mut self.connections, "connect with a peer"),
         };

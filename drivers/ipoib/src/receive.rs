@@ -10,7 +10,10 @@ use ribs_ipoib::{Dropped, FRAME_OFFSET, Interface, Sender};
 use ribs_ndis::{Adapter, Chain, ListPool, ReceiveList, Traffic};
 use ribs_wdm::{NtStatus, Passive, Result};
 
-use crate::state::BATCH;
+use crate::{
+    complaints::{Complaints, Subject},
+    state::BATCH,
+};
 
 /// Bytes in one allocation, which has to be contiguous.
 const CHUNK: usize = 68 << 10;
@@ -39,6 +42,7 @@ impl Kind {
 pub struct Delivery<'a> {
     pub interface: &'a mut Interface,
     pub traffic: &'a mut Traffic,
+    pub complaints: &'a mut Complaints,
     /// Whether the host takes frames.
     pub running: bool,
     pub frames: Chain<ReceiveList>,
@@ -143,6 +147,10 @@ impl Receiver {
             }
             Err(Dropped::Ignored) => {}
             Err(Dropped::Malformed) => to.traffic.errors += 1,
+            Err(Dropped::NoMemory) => {
+                to.traffic.discards += 1;
+                to.complaints.add(Subject::Neighbour, ibbus::Status::NO_MEMORY);
+            }
             _ => to.traffic.discards += 1,
         }
         self.idle.push(list);

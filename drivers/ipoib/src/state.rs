@@ -261,8 +261,8 @@ impl State {
         } else if count == 0 {
             return None;
         }
-        let (interface, traffic) = (&mut self.interface, &mut self.received);
-        let mut to = Delivery { interface, traffic, running: self.running, frames };
+        let Self { interface, received: traffic, complaints, .. } = self;
+        let mut to = Delivery { interface, traffic, complaints, running: self.running, frames };
         let mut sent = false;
         for completion in self.completions.iter().take(count) {
             let failed = completion.status != CompletionStatus::SUCCESS;
@@ -281,7 +281,7 @@ impl State {
                 && let Some((id, _)) = to.interface.connections.of_qp(completion.qpn)
                 && to.interface.connections.close(id)
             {
-                self.complaints.work_request(completion.status);
+                to.complaints.work_request(completion.status);
             }
             if !completion.operation.is_receive() {
                 if !failed {

@@ -174,11 +174,15 @@ fn recover(rig: &mut Rig, phase: &Phase) -> Result<()> {
 
 /// Once in the event log, with its cause.
 fn is_reported(rig: &Rig, site: &CallSite, lines: &[String]) -> bool {
-    match lines {
+    // The software HCA's ports are each other's peers, and one may have had to refuse the other.
+    let is_of_peer = |line: &str| rig.kind == Kind::Soft && line.ends_with("rejected the request");
+    match lines.iter().filter(|line| !is_of_peer(line)).collect::<Vec<_>>()[..] {
         [line] => line.contains("memory") || line.contains("resources"),
-        // A client hears of it from its own call. The others are tried again, or cost one packet.
+        // A client hears of it from its own call. The others are Windows' own, are tried again, or
+        // cost one packet.
         [] => {
             rig.client.failures.borrow().contains(&Status::NO_MEMORY)
+                || site.frames.is_empty()
                 || site.routine == "PoRequestPowerIrp"
                 || site.routine.contains("ScatterGatherList")
         }

@@ -68,7 +68,9 @@ impl Classes {
     }
 
     pub fn deliver(&mut self, arrival: Arrival) {
-        if self.waiting.len() < MAX_WAITING && self.waiting.try_reserve(1).is_ok() {
+        if self.waiting.len() < MAX_WAITING
+            && crate::found_room(self.waiting.try_reserve(1), "a received MAD")
+        {
             self.waiting.push_back(arrival);
         }
     }

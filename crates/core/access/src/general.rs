@@ -46,7 +46,7 @@ impl<H: Callee> Access<H> {
             return is_response && self.requests.answer(now, port, from.address.dlid, mad, whole);
         };
         if whole.is_empty() {
-            if whole.try_reserve_exact(size_of_val(mad)).is_err() {
+            if !crate::found_room(whole.try_reserve_exact(size_of_val(mad)), "a received MAD") {
                 return true;
             }
             whole.extend_from_slice(mad.as_bytes());

@@ -39,3 +39,9 @@ pub use device::{Device, Incoming, Outgoing, Queue};
 pub use host::Host;
 pub use queue::{Hardware, Wake};
 pub use worker::Worker;
+
+/// Whether there was memory for `what`, which the protocols get over losing. No caller hears of a
+/// failure, so it is logged.
+fn found_room(reserved: Result<(), alloc::collections::TryReserveError>, what: &str) -> bool {
+    reserved.inspect_err(|_| log::warn!("out of memory for {what}")).is_ok()
+}

@@ -33,7 +33,7 @@ impl Outbox {
     pub fn post(&mut self, to: &Peer, mad: &Mad) {
         let same_port = self.0.iter().filter(|outgoing| outgoing.address.port == to.address.port);
         let has_room = self.0.len() < MAX_WAITING || same_port.count() < MAX_WAITING;
-        if has_room && self.0.try_reserve(1).is_ok() {
+        if has_room && crate::found_room(self.0.try_reserve(1), "a MAD to send") {
             self.0.push_back(Outgoing { mad: *mad, address: to.address, qpn: to.qpn });
         }
     }

@@ -48,7 +48,7 @@ impl Paths {
         if self.0.len() >= MAX_PATHS {
             self.0.pop_front();
         }
-        if self.0.try_reserve(1).is_ok() {
+        if crate::found_room(self.0.try_reserve(1), "the path cache") {
             self.0.push_back(Entry { key, record, learnt: Some(now) });
         }
     }

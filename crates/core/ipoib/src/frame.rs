@@ -14,6 +14,8 @@ pub enum Dropped {
     Ignored,
     /// It is sound, but cannot be carried.
     Discarded,
+    /// There is no memory for its sender's address.
+    NoMemory,
     Malformed,
 }
 

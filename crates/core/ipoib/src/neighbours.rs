@@ -125,7 +125,7 @@ impl Neighbours {
         if matches!(qpn, qp::SMI | qp::GSI | qp::MULTICAST) || gid.is_multicast() {
             return Err(Dropped::Malformed);
         }
-        self.by_sender.try_reserve(1).or(Err(Dropped::Discarded))?;
+        self.make_room().ok_or(Dropped::NoMemory)?;
         let known = self.by_guid.get(&gid.guid()).copied();
         let index = known.or_else(|| self.admit(gid)).ok_or(Dropped::Discarded)?;
         // The peer's own word counts for more than a third party's.
@@ -146,9 +146,15 @@ impl Neighbours {
         Ok(entry.mac)
     }
 
-    fn admit(&mut self, gid: Gid) -> Option<u16> {
+    /// For one more neighbour.
+    fn make_room(&mut self) -> Option<()> {
+        self.by_sender.try_reserve(1).ok()?;
         self.by_mac.try_reserve(1).ok()?;
         self.by_guid.try_reserve(1).ok()?;
+        self.entries.try_reserve(usize::from(self.entries.len() < CAPACITY)).ok()
+    }
+
+    fn admit(&mut self, gid: Gid) -> Option<u16> {
         let mac = mac::candidates(gid.guid(), self.pkey)
             .find(|&mac| mac != self.own && !self.by_mac.contains_key(&mac_key(mac)))?;
         let entry = Neighbour {
@@ -165,7 +171,6 @@ impl Neighbours {
             used: false,
         };
         let index = if self.entries.len() < CAPACITY {
-            self.entries.try_reserve(1).ok()?;
             self.entries.push(entry);
             (self.entries.len() - 1) as u16
         } else {

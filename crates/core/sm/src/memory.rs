@@ -37,8 +37,10 @@ pub fn filled<T: Clone>(length: usize, value: T) -> Result<Vec<T>, OutOfMemory> 
 }
 
 /// Queues `item`, or drops it if the queue has reached `limit` or memory has run out.
-pub fn offer<T>(queue: &mut VecDeque<T>, limit: usize, item: T) {
-    if queue.len() < limit && queue.try_reserve(1).is_ok() {
+pub fn offer<T>(queue: &mut VecDeque<T>, limit: usize, item: T) -> Result<(), OutOfMemory> {
+    if queue.len() < limit {
+        queue.try_reserve(1)?;
         queue.push_back(item);
     }
+    Ok(())
 }

@@ -141,7 +141,11 @@ impl Ports {
             log::debug!("subnet manager: {event:?}");
         }
         loop {
-            let mut datagram = self.manager.poll(now)?;
+            let datagram = self.manager.poll(now);
+            if self.manager.take_shortage() {
+                log::warn!("the subnet manager is out of memory, or of multicast LIDs");
+            }
+            let mut datagram = datagram?;
             if !datagram.mad.header.class().is_subnet_management() {
                 return Some(datagram);
             }

@@ -40,6 +40,8 @@ fn sweep(
         probe.inject(|faults| faults.nth_command = Some((before, CommandFault::Fail(REFUSED))));
         act(bench)?;
         probe.inject(|faults| faults.nth_command = None);
+        // The driver may have yet to see the answer.
+        bench.run_for(SECOND / 100)?;
         let Some(&opcode) = probe.counters().faulted_commands.get(before as usize) else { break };
         let (log, cause) =
             (bench.news(), format!("the firmware refused {opcode:?} with {REFUSED:?}"));

@@ -159,6 +159,12 @@ impl Cm {
         Ok(Some(connection))
     }
 
+    /// No client hears of a request that finds no room, so that is logged.
+    fn add_request(&mut self, request: Connection) -> Option<()> {
+        let added = self.add(request).map(drop);
+        added.inspect_err(|status| log::warn!("refusing a peer's request: {status}")).ok()
+    }
+
     fn req(&mut self, arrival: &Arrival, req: &Req) {
         let Err(reason) = self.take_req(arrival, req) else { return };
         log::debug!("refused a connection from {}: {reason:?}", req.local_gid());
@@ -211,7 +217,7 @@ impl Cm {
         (connection.info.qp, connection.info.peer_guid) = (qp, req.ca_guid().0);
         connection.remote_id = Some(req.local_id());
         connection.enter(State::RequestReceived);
-        self.add(connection).map(drop).map_err(|_| RejectReason::NO_RESOURCES)
+        self.add_request(connection).ok_or(RejectReason::NO_RESOURCES)
     }
 
     fn mra(&mut self, arrival: &Arrival, mra: &Mra) {
@@ -354,7 +360,7 @@ impl Cm {
         let Some(mut lookup) = admitted else { return Ok(()) };
         lookup.remote_id = Some(req.request_id());
         lookup.enter(State::LookupReceived);
-        self.add(lookup).map(drop).map_err(|_| SidrStatus::NO_QP)
+        self.add_request(lookup).ok_or(SidrStatus::NO_QP)
     }
 
     fn sidr_rep(&mut self, arrival: &Arrival, rep: &SidrRep) {

@@ -149,6 +149,7 @@ pub struct Manager {
     changed: bool,
     /// Whether the running sweep has failed at something.
     faulty: bool,
+    was_short: bool,
     back_off: Duration,
     /// What administration answers from.
     subnet: Subnet,
@@ -171,6 +172,7 @@ impl Manager {
             next_sweep: Duration::ZERO,
             changed: true,
             faulty: false,
+            was_short: false,
             back_off: FIRST_BACK_OFF,
             subnet: Subnet::default(),
             found: Subnet::default(),
@@ -210,7 +212,8 @@ impl Manager {
             }
             _ => return,
         };
-        memory::offer(&mut self.replies, BACKLOG, Datagram { mad: answer, ..*datagram });
+        let reply = Datagram { mad: answer, ..*datagram };
+        self.was_short |= memory::offer(&mut self.replies, BACKLOG, reply).is_err();
     }
 
     /// The next MAD to send. Call it until it gives `None`, after every other call and at
@@ -219,13 +222,15 @@ impl Manager {
         self.faulty |= self.requests.expire(now);
         while !self.requests.is_sweeping() && (self.phase != Phase::Idle || self.next_sweep <= now)
         {
-            self.faulty |= self.next_phase(now).is_err();
+            let outcome = self.next_phase(now);
+            self.note(outcome);
         }
         // One block at a time, so that a retry cannot overwrite a later value.
         while !self.requests.is_routing_multicast()
             && let Some(block) = self.groups.take_stale_block()
         {
-            self.faulty |= self.write_multicast_block(block).is_err();
+            let outcome = self.write_multicast_block(block);
+            self.note(outcome);
         }
         if self.faulty && self.phase == Phase::Idle {
             self.rest(now);
@@ -247,8 +252,19 @@ impl Manager {
         self.events.pop_front()
     }
 
+    /// Whether it has lacked memory or multicast LIDs since the last call.
+    pub fn take_shortage(&mut self) -> bool {
+        mem::take(&mut self.was_short)
+    }
+
     fn report(&mut self, event: Event) {
-        memory::offer(&mut self.events, BACKLOG, event);
+        self.was_short |= memory::offer(&mut self.events, BACKLOG, event).is_err();
+    }
+
+    /// Takes the outcome of a step of a sweep.
+    fn note(&mut self, outcome: Result<(), OutOfMemory>) {
+        self.faulty |= outcome.is_err();
+        self.was_short |= outcome.is_err();
     }
 
     fn next_phase(&mut self, now: Duration) -> Result<(), OutOfMemory> {
@@ -310,16 +326,18 @@ impl Manager {
         let Some(purpose) = self.requests.complete(answer) else { return };
         let succeeded = answer.header.status() == MadStatus::OK;
         self.faulty |= !succeeded;
+        let mut outcome = Ok(());
         match purpose {
             _ if !succeeded => {}
             Purpose::Check if answer.attribute::<SwitchInfo>().port_state_change() => {
                 self.link_changed(Duration::ZERO);
             }
-            Purpose::Probe(from) => self.faulty |= self.found_node(from, answer).is_err(),
-            Purpose::Read(node) => self.faulty |= self.found_attribute(node, answer).is_err(),
+            Purpose::Probe(from) => outcome = self.found_node(from, answer),
+            Purpose::Read(node) => outcome = self.found_attribute(node, answer),
             Purpose::WritePort(end) => self.subnet.port_written(end, answer.attribute()),
             Purpose::Check | Purpose::Write | Purpose::Multicast => {}
         }
+        self.note(outcome);
     }
 
     fn sm_info(&self, now: Duration, mut smp: Smp) -> Smp {

@@ -48,7 +48,7 @@ proptest! {
         }
         let bell = rig.post_send(opcode, &[&segments]);
         match rig.ring(doorbell::SEND, bell.0).and_then(|()| rig.run()) {
-            Ok(()) => prop_assert_eq!(rig.poll().iter().filter(|it| it.qpn() == QPS[0]).count(), 1),
+            Ok(()) => { let p = rig.poll(); prop_assert_eq!(p.iter().filter(|it| it.qpn() == QPS[0]).count(), 1, "{:?} {:?}", p, rig.events()) }
             Err(violation) => prop_assert!(!damage.is_empty(), "{violation:?}"),
         }
     }

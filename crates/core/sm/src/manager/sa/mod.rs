@@ -16,6 +16,7 @@ use super::{Manager, PACKET_LIFE};
 impl Manager {
     pub(super) fn administer(&mut self, requester: u16, mut mad: SaMad) -> SaMad {
         let status = self.serve(requester, &mut mad).err().unwrap_or(MadStatus::OK);
+        self.was_short |= status == MadStatus::SA_NO_RESOURCES;
         mad.header = mad.header.response(status);
         mad.rmpp = RmppHeader::ZERO;
         mad.sm_key = 0.into();
