@@ -1,11 +1,11 @@
-use std::{cell::Cell, io::Write, path::Path, rc::Rc, time::Duration};
+use std::{cell::Cell, collections::BTreeSet, io::Write, path::Path, rc::Rc, time::Duration};
 
 use ribs_sim_fabric::{ManagerConfig, Topology, Verdict};
 use ribs_wire::{
     Gid, lid,
-    mad::{AttributeId, Method},
+    mad::{Attribute, AttributeId, Method},
     packet::Packet,
-    smp::{NodeInfo, PortInfo, PortState, SmInfo, SmState, Smp},
+    smp::{LinearForwardingTable as Lft, NodeInfo, PortInfo, PortState, SmInfo, SmState, Smp},
 };
 
 use crate::rig::{Host, Rig, SETTLE, cas};
@@ -133,6 +133,32 @@ fn the_subnet_comes_up_although_packets_are_lost_and_late() {
         rig.run(Duration::from_secs(11));
         assert_all_reachable(&mut rig, &topology);
     }
+}
+
+#[test]
+fn a_late_write_that_undoes_a_later_one_is_put_right() {
+    let topology = Topology::fat_tree(4, &cas(2)).unwrap();
+    let mut rig = Rig::up(&topology, 2, ManagerConfig::default());
+    let (guid, mut delayed) = (rig.hosts[1].guid, BTreeSet::new());
+    // The first copy of each table that lacks the second host comes after the tables that have it.
+    rig.fabric.set_hook(move |_, packet| {
+        let header = packet.mad().unwrap().header;
+        let is_route = (header.attribute_id(), header.method()) == (Lft::ID, Method::SET);
+        if is_route && delayed.insert(header.transaction_id()) {
+            Verdict::Delay(Duration::from_secs(2))
+        } else {
+            Verdict::Pass
+        }
+    });
+    rig.fabric.set_plugged(guid, 1, false);
+    rig.run(Duration::from_secs(1));
+    rig.fabric.set_hook(|_, _| Verdict::Pass);
+    rig.fabric.set_plugged(guid, 1, true);
+    rig.run(Duration::from_secs(3));
+    let lid = rig.hosts[1].info().lid();
+    assert_eq!(rig.copies(0, lid), [0, 0]);
+    rig.run(Duration::from_secs(10));
+    assert_eq!(rig.copies(0, lid), [0, 1]);
 }
 
 #[test]

@@ -29,7 +29,7 @@ proptest! {
     })]
 
     #[test]
-    fn a_damaged_work_request_completes_once_or_is_a_violation(
+    fn a_damaged_work_request_completes_once_or_stops_the_card(
         service in service(),
         is_write: bool,
         damage in vec((any::<prop::sample::Index>(), 0..8), 0..3),
@@ -48,7 +48,9 @@ proptest! {
         }
         let bell = rig.post_send(opcode, &[&segments]);
         match rig.ring(doorbell::SEND, bell.0).and_then(|()| rig.run()) {
-            Ok(()) => { let p = rig.poll(); prop_assert_eq!(p.iter().filter(|it| it.qpn() == QPS[0]).count(), 1, "{:?} {:?}", p, rig.events()) }
+            // An address that the machine refuses is catastrophic.
+            Ok(()) if rig.read(rig.firmware.error_buffer()) != 0 => prop_assert!(!damage.is_empty()),
+            Ok(()) => prop_assert_eq!(rig.poll().iter().filter(|it| it.qpn() == QPS[0]).count(), 1),
             Err(violation) => prop_assert!(!damage.is_empty(), "{violation:?}"),
         }
     }
