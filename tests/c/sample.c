@@ -24,6 +24,7 @@ static void OnTimer(PKDPC self, PVOID context, PVOID first, PVOID second) {
 
 static void Worker(PVOID context) {
     KeWaitForSingleObject(&done, Executive, KernelMode, FALSE, NULL);
+    DbgPrint("in a critical region: %d\n", KeAreApcsDisabled());
     ExAcquireFastMutex(&mutex);
     DbgPrint("own thread: %d, IRQL %d\n", KeGetCurrentThread() == thread, KeGetCurrentIrql());
     ExReleaseFastMutex(&mutex);
@@ -38,6 +39,15 @@ static BOOLEAN IsNamed(PDRIVER_OBJECT driver, const WCHAR *name) {
 
 __attribute__((noinline)) static void Misbehave(void) {
     *(volatile LONG *)(ULONG_PTR)calls = 1;
+}
+
+/* Holds more blocks than get an inaccessible page, and uses every byte. */
+static void Hoard(void) {
+    static PVOID blocks[5000];
+    for (int index = 0; index < 5000; index++)
+        blocks[index] = memset(ExAllocatePoolWithTag(PagedPool, index + 1, 'lpmS'), 1, index + 1);
+    for (int index = 0; index < 5000; index++)
+        ExFreePool(blocks[index]);
 }
 
 static void Unload(PDRIVER_OBJECT driver) {
@@ -60,6 +70,9 @@ NTSTATUS DriverEntry(PDRIVER_OBJECT driver, PUNICODE_STRING path) {
     KeInitializeEvent(&done, NotificationEvent, FALSE);
     if (IsNamed(driver, L"null"))
         Misbehave();
+    /* The second round gets the memory of the first. */
+    for (int round = 0; round < 2 && IsNamed(driver, L"hoard"); round++)
+        Hoard();
 
     pool = ExAllocatePoolWithTag((POOL_TYPE)512 /* NonPagedPoolNx */, 40, 'lpmS');
     PsCreateSystemThread(&handle, THREAD_ALL_ACCESS, NULL, NULL, NULL, Worker, NULL);

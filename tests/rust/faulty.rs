@@ -76,6 +76,11 @@ fn keep_pointer_past_growth() {
     black_box(unsafe { first.read_volatile() });
 }
 
+fn read_past_end() {
+    let list = vec![1_u64, 2];
+    black_box(unsafe { list.as_ptr().add(2).read_volatile() });
+}
+
 fn index_out_of_range() {
     black_box([0_u8; 4][black_box(4)]);
 }
@@ -106,6 +111,7 @@ extern "C" fn driver_entry(driver: &mut DriverObject) -> i32 {
     match String::from_utf16_lossy(name).trim_start_matches(r"\Driver\") {
         "forget_box" => forget_box(),
         "keep_pointer_past_growth" => keep_pointer_past_growth(),
+        "read_past_end" => read_past_end(),
         "index_out_of_range" => index_out_of_range(),
         "drop_guards_in_order" => drop_guards_in_order(),
         "box_large_array" => box_large_array(),

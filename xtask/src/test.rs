@@ -51,7 +51,13 @@ fn lint_c_and_shell() -> Result<()> {
     Command::new("cppcheck")
         .args(["--quiet", "--error-exitcode=1", "--enable=warning,performance,portability"])
         .args(["--inline-suppr", "crates/ibbus/samples/c", "tests/c", "xtask/src/kit"])
-        .args(["xtask/src/kit/ntifs.h", "xtask/bench"])
+        .arg("xtask/bench")
+        // A folder stands for its .c files alone, and cppcheck sees none of them include these.
+        .args([
+            "xtask/src/kit/ntifs.h",
+            "crates/ibbus/include/ibbus.h",
+            "tests/c/version-1/ibbus.h",
+        ])
         .current_dir(host::root())
         .run()?;
     let scripts = [".ci/run", "crates/sim/qemu/src/init.sh", "tests/stand-ins/wdk-tool.sh"];

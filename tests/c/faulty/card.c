@@ -168,6 +168,11 @@ START_FAULT(LeaveInterruptConnected) {
     Device->Interrupt = NULL;
 }
 
+START_FAULT(DisconnectAsMessages) {
+    IO_DISCONNECT_INTERRUPT_PARAMETERS disconnect = {CONNECT_MESSAGE_BASED, {Device->Interrupt}};
+    IoDisconnectInterruptEx(&disconnect);
+}
+
 ISR_FAULT(NeverClearInterrupt) { return TRUE; }
 
 ISR_FAULT(SignalFromIsr) { return KeSetEvent(&Device->Done, 0, FALSE); }

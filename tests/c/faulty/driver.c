@@ -173,7 +173,7 @@ NTSTATUS Power(PDEVICE_OBJECT Object, PIRP Irp) {
     }
     IoMarkIrpPending(Irp);
     IoCopyCurrentIrpStackLocationToNext(Irp);
-    IoSetCompletionRoutine(Irp, PowerCameBack, NULL, TRUE, FALSE, FALSE);
+    IoSetCompletionRoutine(Irp, Routine(COMPLETION, PowerCameBack), NULL, TRUE, FALSE, FALSE);
     PoCallDriver(DeviceOf(Object)->Lower, Irp);
     return STATUS_PENDING;
 }

@@ -26,7 +26,7 @@ typedef struct {
     KEVENT Done;
 } DEVICE;
 
-typedef enum { AT_START, AT_ADD, PNP, POWER, CONTROL, CANCEL, DPC, ISR, WORK, UNLOAD } ROLE;
+typedef enum { AT_START, AT_ADD, PNP, POWER, CONTROL, COMPLETION, CANCEL, DPC, ISR, WORK, UNLOAD } ROLE;
 
 typedef struct __attribute__((aligned(32))) {
     const WCHAR *Name;
@@ -45,6 +45,7 @@ typedef struct __attribute__((aligned(32))) {
 #define PNP_FAULT(Name) DEFINE(PNP, Name, NTSTATUS, PDEVICE_OBJECT Object, PIRP Irp)
 #define POWER_FAULT(Name) DEFINE(POWER, Name, NTSTATUS, PDEVICE_OBJECT Object, PIRP Irp)
 #define CONTROL_FAULT(Name) DEFINE(CONTROL, Name, NTSTATUS, PDEVICE_OBJECT Object, PIRP Irp)
+#define COMPLETION_FAULT(Name) DEFINE(COMPLETION, Name, NTSTATUS, PDEVICE_OBJECT Object, PIRP Irp, PVOID Context)
 #define CANCEL_FAULT(Name) DEFINE(CANCEL, Name, void, PDEVICE_OBJECT Object, PIRP Irp)
 #define DPC_FAULT(Name) DEFINE(DPC, Name, void, PKDPC Dpc, DEVICE *Device, PVOID A, PVOID B)
 #define ISR_FAULT(Name) DEFINE(ISR, Name, BOOLEAN, PKINTERRUPT Interrupt, DEVICE *Device)

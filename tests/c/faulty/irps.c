@@ -197,6 +197,12 @@ POWER_FAULT(FailSystemPower) { return FailToSet(Object, Irp, SystemPowerState); 
 
 POWER_FAULT(FailDevicePower) { return FailToSet(Object, Irp, DevicePowerState); }
 
+START_FAULT(AskForPowerIrp) {
+    POWER_STATE on = {.DeviceState = PowerDeviceD0};
+    PIRP irp;
+    PoRequestPowerIrp(Device->Pdo, IRP_MN_SET_POWER, on, NULL, NULL, &irp);
+}
+
 PNP_FAULT(RemoveWithPowerRequest) {
     POWER_STATE off = {.DeviceState = PowerDeviceD3};
     if (Is(Object, Irp, IRP_MN_REMOVE_DEVICE)) {

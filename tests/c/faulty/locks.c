@@ -29,6 +29,11 @@ CONTROL_FAULT(ReturnRaisedFromDispatch) {
     return Complete(Irp, STATUS_SUCCESS);
 }
 
+COMPLETION_FAULT(ReturnRaisedFromCompletion) {
+    KeRaiseIrql(HIGH_LEVEL, &Irql);
+    return STATUS_SUCCESS;
+}
+
 DPC_FAULT(ReturnHoldingLock) { KeAcquireSpinLockAtDpcLevel(&First); }
 
 WORK_FAULT(ReturnInCriticalRegion) { KeEnterCriticalRegion(); }
@@ -122,6 +127,23 @@ START_FAULT(SpinForever) {
     while (*(volatile BOOLEAN *)&Device->Awake) {}
 }
 
+/* Stays just within a DPC's limit, which spares the test most of the single steps. */
+static void Stall(void) {
+    for (int round = 0; round < 19; round++)
+        KeStallExecutionProcessor(50);
+    KeStallExecutionProcessor(40);
+}
+
+static void Idle(void) {
+    for (;;) {}
+}
+
+/* Stops at a jump, which the walk of the stack must not take for a tail call. */
+DPC_FAULT(SpinInDpc) {
+    Stall();
+    Idle();
+}
+
 START_FAULT(StallTooLong) { KeStallExecutionProcessor(1000); }
 
 START_FAULT(StayRaised) {
@@ -136,10 +158,8 @@ DPC_FAULT(CopyInDpc) {
         memcpy(buffer, buffer + (1 << 20), 1 << 20);
 }
 
-/* The stalls alone are within the limit. They spare the test most of the single steps. */
 DPC_FAULT(ComputeInDpc) {
-    for (int round = 0; round < 19; round++)
-        KeStallExecutionProcessor(50);
+    Stall();
     for (volatile int round = 0; round < 100000; round++) {}
 }
 

@@ -9,6 +9,27 @@ START_FAULT(Overrun) {
     ExFreePool(block);
 }
 
+START_FAULT(OverrunPages) {
+    char *block = Allocate(PAGE_SIZE + 10);
+    block[PAGE_SIZE + 100] = 0;
+    ExFreePool(block);
+}
+
+START_FAULT(Underrun) {
+    char *block = Allocate(10);
+    block[-1] = 0;
+    ExFreePool(block);
+}
+
+START_FAULT(ReadPastEnd) { (void)((volatile char *)Allocate(32))[32]; }
+
+/* What a compiler makes of memset. */
+START_FAULT(FillPastEnd) {
+    void *block = Allocate(PAGE_SIZE);
+    SIZE_T count = PAGE_SIZE + 1;
+    __asm__ volatile("rep stosb" : "+D"(block), "+c"(count) : "a"(0) : "memory");
+}
+
 START_FAULT(OverrunInKernel) { RtlCompareMemory(Allocate(10), Device, 11); }
 
 START_FAULT(ReadAfterFree) {
@@ -17,6 +38,12 @@ START_FAULT(ReadAfterFree) {
     for (int later = 0; later < 1000; later++)
         ExFreePool(Allocate(10));
     (void)block[3];
+}
+
+START_FAULT(PassFreedToKernel) {
+    void *block = Allocate(10);
+    ExFreePool(block);
+    RtlCompareMemory(block, Device, 10);
 }
 
 START_FAULT(WriteFreedMdl) {
@@ -134,8 +161,9 @@ START_FAULT(LeakSymbolicLink) {
 }
 
 START_FAULT(LeaveInterfaceEnabled) {
+    static const GUID other = {1};
     UNICODE_STRING name;
-    IoRegisterDeviceInterface(Device->Pdo, &(GUID){1}, NULL, &name);
+    IoRegisterDeviceInterface(Device->Pdo, &other, NULL, &name);
     IoSetDeviceInterfaceState(&name, TRUE);
     RtlFreeUnicodeString(&name);
 }
@@ -143,6 +171,8 @@ START_FAULT(LeaveInterfaceEnabled) {
 START_FAULT(FollowNullPointer) { DeviceOf(Device->Child)->Awake = TRUE; }
 
 START_FAULT(WriteConstant) { *(volatile char *)"constant" = 0; }
+
+START_FAULT(CallPool) { ((void (*)(void))Allocate(10))(); }
 
 START_FAULT(DivideByZero) { Device->Awake /= Device->Bar.LowPart % PAGE_SIZE; }
 

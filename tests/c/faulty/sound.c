@@ -104,12 +104,13 @@ static void Count(void) {
         CHECK(ExIsResourceAcquiredExclusiveLite(&Shared.Resource));
         Shared.Exclusive = count + 1;
         ExReleaseResourceLite(&Shared.Resource);
+        CHECK(KeAreApcsDisabled());
         KeLeaveCriticalRegion();
 
         if (!KeTryToAcquireGuardedMutex(&Shared.Mutex))
             KeAcquireGuardedMutex(&Shared.Mutex);
         count = Shared.Guarded;
-        CHECK(KeAreApcsDisabled());
+        CHECK(KeGetCurrentIrql() == APC_LEVEL && !KeAreApcsDisabled());
         Shared.Guarded = count + 1;
         KeReleaseGuardedMutex(&Shared.Mutex);
     }
@@ -128,6 +129,10 @@ static void EmbeddedWork(PVOID Object, PVOID Context, PIO_WORKITEM Item) {
 
 static void UseLocks(DEVICE *Device) {
     PIO_WORKITEM item = IoAllocateWorkItem(Device->Self), embedded = Allocate(IoSizeofWorkItem());
+    KMUTEX mutex;
+    KeInitializeMutex(&mutex, 0);
+    CHECK(Wait(&mutex, NULL) == 0 && KeAreApcsDisabled());
+    KeReleaseMutex(&mutex, FALSE);
     Shared.Exclusive = Shared.Guarded = 0;
     ExInitializeResourceLite(&Shared.Resource);
     KeInitializeGuardedMutex(&Shared.Mutex);
@@ -166,7 +171,9 @@ static void UseLists(void) {
 static int Format(WCHAR *Buffer, size_t Count, const WCHAR *Text, ...) {
     va_list arguments;
     va_start(arguments, Text);
-    return _vsnwprintf(Buffer, Count, Text, arguments);
+    int length = _vsnwprintf(Buffer, Count, Text, arguments);
+    va_end(arguments);
+    return length;
 }
 
 static void UseNames(DEVICE *Device) {

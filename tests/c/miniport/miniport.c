@@ -50,7 +50,8 @@ static void LockIf(BOOLEAN Wanted) {
 
 static void IndicateStatus(NDIS_STATUS Code, void *Buffer, ULONG Size) {
     STATUS_INDICATION indication = {
-        HEADER_OF(indication, TYPE_STATUS_INDICATION, 1), .SourceHandle = Adapter,
+        HEADER_OF(indication, FAULT(WrongHeader) ? TYPE_DEFAULT : TYPE_STATUS_INDICATION, 1),
+        .SourceHandle = FAULT(WrongStatusSource) ? NULL : Adapter,
         .StatusCode = Code, .StatusBuffer = Buffer, .StatusBufferSize = Size,
     };
     NdisMIndicateStatusEx(Adapter, &indication);
@@ -58,7 +59,7 @@ static void IndicateStatus(NDIS_STATUS Code, void *Buffer, ULONG Size) {
 
 static void IndicateLink(void) {
     LINK_STATE state = {HEADER_OF(state, TYPE_DEFAULT, 1), .MediaConnectState = 1};
-    IndicateStatus(NDIS_STATUS_LINK_STATE, &state, sizeof state);
+    IndicateStatus(NDIS_STATUS_LINK_STATE, &state, FAULT(ShortLinkState) ? 8 : sizeof state);
 }
 
 static void OnTimer(PKDPC Self, PVOID Context, PVOID First, PVOID Second) { IndicateLink(); }
@@ -77,11 +78,15 @@ static NDIS_STATUS ReadFault(void) {
     if (FAULT(FailWithOpenKey))
         return STATUS_UNSUCCESSFUL;
     NdisCloseConfiguration(key);
+    if (FAULT(ReadClosedKey))
+        NdisReadConfiguration(&status, &value, key, &name, NdisParameterString);
     return status;
 }
 
 static void Register(void) {
     REGISTRATION_ATTRIBUTES attributes = {HEADER_OF(attributes, TYPE_REGISTRATION_ATTRIBUTES, 2), &Adapter};
+    if (FAULT(WdmAdapterAlone))
+        attributes.AttributeFlags = NDIS_MINIPORT_ATTRIBUTES_NDIS_WDM;
     NdisMSetMiniportAttributes(Adapter, &attributes);
 }
 
@@ -105,9 +110,14 @@ static NDIS_STATUS Initialize(NDIS_HANDLE Handle, NDIS_HANDLE Context, void *Par
     NDIS_STATUS status = ReadFault();
     if (status != STATUS_SUCCESS)
         return status;
-    Register();
+    if (FAULT(PendInitialize))
+        return STATUS_PENDING;
     if (FAULT(EarlyStatus))
         IndicateLink();
+    if (!FAULT(NoRegistration)) {
+        Register();
+        IndicateLink();
+    }
     status = Describe();
     if (status != STATUS_SUCCESS)
         return status;
@@ -121,6 +131,10 @@ static void Halt(NDIS_HANDLE Context, ULONG Action) {
     DbgPrint("halt %d\n", Action);
     if (!FAULT(ForgetPool))
         NdisFreeNetBufferListPool(Pool);
+    if (FAULT(UseFreedPool))
+        NdisAllocateNetBufferAndNetBufferList(Pool, 0, 0, NULL, 0, 0);
+    if (FAULT(DeregisterEarly))
+        NdisMDeregisterMiniportDriver(Driver);
 }
 
 static NDIS_STATUS Restart(NDIS_HANDLE Context, void *Parameters) {
@@ -135,7 +149,9 @@ static NDIS_STATUS Restart(NDIS_HANDLE Context, void *Parameters) {
     IndicateLink();
     Busy = 1;
     Running = TRUE;
-    for (int count = FAULT(RestartTwice) ? 2 : 1; count > 0; count--)
+    if (!FAULT(EndlessRestart))
+        NdisMRestartComplete(Adapter, STATUS_SUCCESS);
+    if (FAULT(RestartTwice))
         NdisMRestartComplete(Adapter, STATUS_SUCCESS);
     return STATUS_PENDING;
 }
@@ -172,6 +188,14 @@ static void LoopBack(const NET_BUFFER *Buffer) {
     NET_BUFFER_LIST *list = NdisAllocateNetBufferAndNetBufferList(Pool, 0, 0, mdl, 0, Buffer->DataLength);
     Gather(Buffer, frame);
     list->SourceHandle = FAULT(WrongSource) ? NULL : Adapter;
+    if (FAULT(EndlessChain))
+        list->Next = list;
+    if (FAULT(TwoBuffers))
+        list->FirstNetBuffer->Next = list->FirstNetBuffer;
+    if (FAULT(WrongOffset))
+        list->FirstNetBuffer->CurrentMdlOffset++;
+    if (FAULT(WrongLength))
+        list->FirstNetBuffer->DataLength++;
     InterlockedIncrement(&Busy);
     LockIf(FAULT(IndicateUnderLock));
     NdisMIndicateReceiveNetBufferLists(Adapter, list, 0, FAULT(WrongCount) ? 2 : 1, 0);
@@ -229,6 +253,8 @@ static NDIS_STATUS Answer(OID_REQUEST *Request) {
             return STATUS_UNSUCCESSFUL;
     }
     if (FAULT(FailOid) || (FAULT(FailQueryPower) && Request->Oid == OID_PNP_QUERY_POWER))
+        return STATUS_UNSUCCESSFUL;
+    if (FAULT(FailPacketFilter) && Request->Oid == OID_GEN_CURRENT_PACKET_FILTER)
         return STATUS_UNSUCCESSFUL;
     if (FAULT(OidOverrun))
         Request->BytesDone = Request->InformationBufferLength + 1;

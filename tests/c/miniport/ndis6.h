@@ -1,7 +1,7 @@
 /* As much of NDIS 6.30 as the miniport uses, since mingw-w64's ndis.h stops short of it. Members that
    it leaves alone are padding. */
 #pragma once
-#include <ddk/ntddk.h>
+#include <ddk/wdm.h>
 
 typedef void *NDIS_HANDLE;
 typedef LONG NDIS_STATUS;
@@ -11,9 +11,11 @@ typedef LONG NDIS_STATUS;
 #define NDIS_STATUS_BUFFER_TOO_SHORT ((NDIS_STATUS)0xC0010016)
 #define NDIS_STATUS_LINK_STATE 0x40010017
 #define NDIS_STATUS_L2_MTU_SIZE_CHANGE 0x400200B1
+#define OID_GEN_CURRENT_PACKET_FILTER 0x0001010E
 #define OID_PNP_SET_POWER 0xFD010101
 #define OID_PNP_QUERY_POWER 0xFD010102
 #define NDIS_RECEIVE_FLAGS_DISPATCH_LEVEL 1
+#define NDIS_MINIPORT_ATTRIBUTES_NDIS_WDM 2
 #define NdisDeviceStateD3 4
 #define NdisParameterString 2
 
@@ -37,7 +39,7 @@ typedef struct {
         *CancelSend, *CheckForHang, *Reset, *PnPEvent, *Shutdown, *CancelOidRequest, *Direct[2];
 } DRIVER_CHARACTERISTICS;
 
-typedef struct { HEADER Header; NDIS_HANDLE Context; ULONG Unused[3]; } REGISTRATION_ATTRIBUTES;
+typedef struct { HEADER Header; NDIS_HANDLE Context; ULONG AttributeFlags, Unused[2]; } REGISTRATION_ATTRIBUTES;
 
 typedef struct {
     HEADER Header;

@@ -36,12 +36,14 @@ fn linker(folder: &Path) -> Result<Command> {
 
 fn import_library() -> Result<PathBuf> {
     let folder = folder("imports")?;
-    let names = routines().filter(|(_, it)| it.exported && it.module == "ntoskrnl.exe");
-    let names: Vec<_> = names.map(|(name, _)| name).collect();
-    fs::write(folder.join("nt.def"), format!("NAME ntoskrnl.exe\nEXPORTS\n{}", names.join("\n")))?;
-    fs::write(folder.join("hal.def"), "NAME hal.dll\nEXPORTS\nKeStallExecutionProcessor")?;
-    for name in ["nt", "hal"] {
-        let options = [format!("/def:{name}.def"), format!("/out:{name}.lib")];
+    for module in ["ntoskrnl.exe", "hal.dll", "ndis.sys"] {
+        let names = routines().filter(|(_, it)| it.exported && it.module == module);
+        let names = names.map(|(name, _)| name).collect::<Vec<_>>().join("\n");
+        fs::write(
+            folder.join(format!("{module}.def")),
+            format!("NAME {module}\nEXPORTS\n{names}"),
+        )?;
+        let options = [format!("/def:{module}.def"), format!("/out:{module}.lib")];
         output(linker(&folder)?.arg("/machine:x64").args(options))?;
     }
     Ok(folder)
@@ -82,6 +84,14 @@ pub fn from_c(name: &str, sources: &[PathBuf], options: &[&str]) -> Result<PathB
 pub fn faulty() -> &'static Path {
     static IMAGE: LazyLock<PathBuf> = LazyLock::new(|| {
         from_c("faulty", &[checkout("tests/c/faulty/faulty.c")], &["-O0"]).unwrap()
+    });
+    &IMAGE
+}
+
+/// `miniport.sys`, built likewise.
+pub fn miniport() -> &'static Path {
+    static IMAGE: LazyLock<PathBuf> = LazyLock::new(|| {
+        from_c("miniport", &[checkout("tests/c/miniport/miniport.c")], &["-O0"]).unwrap()
     });
     &IMAGE
 }

@@ -8,7 +8,7 @@ use ribs_tests::{checkout, release};
 use crate::build;
 
 /// Runs the command, which must end with `status` and print `words`, in order.
-fn load(file: &Path, options: &[&str], status: i32, words: &[&str]) -> Result<()> {
+pub fn load(file: &Path, options: &[&str], status: i32, words: &[&str]) -> Result<()> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_sim"));
     let output =
         command.arg("load").arg(file).args(options).arg("--packages").arg(release()).output()?;
@@ -22,8 +22,13 @@ fn load(file: &Path, options: &[&str], status: i32, words: &[&str]) -> Result<()
 fn an_image_is_loaded_and_unloaded() -> Result<()> {
     let (image, folder) = (build::sample(), build::folder("load")?);
     load(image, &[], 0, &["nothing leaked"])?;
+    fs::copy(image, folder.join("hoard.sys"))?;
+    load(&folder.join("hoard.sys"), &[], 0, &["nothing leaked"])?;
     fs::copy(image, folder.join("leak.sys"))?;
     load(&folder.join("leak.sys"), &["--seed", "9"], 1, &["(seed 9)", "pool tagged 'Smpl'"])?;
+    let needy = folder.join("needy.sys");
+    build::link(&image.with_file_name(""), &needy, &["/include:IoRaiseHardError"])?;
+    load(&needy, &[], 1, &["does not provide", "IoRaiseHardError"])?;
     load(Path::new("absent.sys"), &[], 2, &["cannot read absent.sys"])?;
     load(&image.with_extension("pdb"), &[], 2, &["only a .sys file"])
 }

@@ -19,6 +19,7 @@ fn a_sound_driver_runs_and_unloads() -> Result<()> {
     let expected = [
         r"relocated, call 1, new cookie: 1, \Driver\sample",
         "DPC at IRQL 2",
+        "in a critical region: 1",
         "own thread: 1, IRQL 1",
         "unloading at 312500",
     ];
@@ -30,7 +31,8 @@ fn a_sound_driver_runs_and_unloads() -> Result<()> {
 fn a_stack_has_source_lines_only_from_the_matching_pdb() -> Result<()> {
     let source = fs::read_to_string(checkout("tests/c/sample.c"))?;
     let line = |text| source.lines().position(|line| line.contains(text)).unwrap() + 1;
-    let stack = run("null.sys").unwrap_err().downcast::<Stop>()?.stack;
+    let Stop { rule, stack, .. } = run("null.sys").unwrap_err().downcast()?;
+    assert!(rule.starts_with("an access to 0x1,"), "{rule}");
     for (frame, function, text) in
         [(0, "Misbehave", "(ULONG_PTR)calls"), (1, "DriverEntry", "Misbehave();")]
     {

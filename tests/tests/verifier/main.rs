@@ -7,6 +7,7 @@ mod build;
 mod command;
 mod engine;
 mod loader;
+mod miniport;
 mod rules;
 mod rust;
 mod shipped;
@@ -14,12 +15,28 @@ mod shipped;
 use std::{fs, path::Path};
 
 use anyhow::Result;
-use ribs_sim::{Options, World};
+use ribs_package::Package;
+use ribs_sim::{MachineId, Options, World};
 use ribs_sim_base::Topic;
 use ribs_sim_hca::Model;
+use ribs_tests::checkout;
 
 fn world(options: Options) -> World {
     ribs_tests::world(&[Model::Lx], Options { manager: None, ..options })
+}
+
+/// A machine with the package of `image`, whose sources are in `tests/c`, set to commit `fault`.
+fn install(image: &Path, fault: &str, options: Options) -> Result<(World, MachineId)> {
+    let name = image.file_stem().unwrap_or_default().display();
+    let (inf, file) = (format!("{name}.inf"), format!("{name}.sys"));
+    let text = fs::read(checkout(&format!("tests/c/{name}/{inf}")))?;
+    let mut package = Package::unsigned(&inf, &text, [(file.clone(), fs::read(image)?)])?;
+    package.folder = image.with_file_name("");
+    let mut world = world(options);
+    let machine = world.add_machine("alpha", &[package]);
+    world[machine].set(&format!("Fault={fault}").parse()?)?;
+    world[machine].fence_pool(&file);
+    Ok((world, machine))
 }
 
 fn printed(world: &World) -> Vec<String> {

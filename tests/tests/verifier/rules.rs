@@ -1,14 +1,13 @@
-//! The manual's tables of rules, each row tripped by `faulty.sys`.
+//! The manual's tables of rules, each row tripped by `faulty.sys` or `miniport.sys`.
 
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use ribs_package::Package;
 use ribs_sim::{Options, World};
 use ribs_sim_kernel::{DmaMode, Stop};
 use ribs_tests::checkout;
 
-use crate::{build, engine::Engine, printed, world};
+use crate::{build, engine::Engine, install, miniport, printed};
 
 struct Rule {
     fault: String,
@@ -17,7 +16,8 @@ struct Rule {
     words: String,
 }
 
-fn rules() -> Vec<Rule> {
+/// Those of WDM, and those of NDIS.
+fn rules() -> [Vec<Rule>; 2] {
     let row = |line: &str| {
         let [_, fault, code, words, _] = line.split('|').map(str::trim).collect::<Vec<_>>()[..]
         else {
@@ -26,19 +26,15 @@ fn rules() -> Vec<Rule> {
         let code = u32::from_str_radix(code.strip_prefix("0x")?, 16).expect("it is a code");
         Some(Rule { fault: fault.into(), code, words: words.into() })
     };
-    fs::read_to_string(checkout("docs/rules.md")).unwrap().lines().filter_map(row).collect()
+    let manual = fs::read_to_string(checkout("docs/rules.md")).unwrap();
+    let parts = manual.split_once("\n## NDIS\n").expect("it has that heading");
+    <[&str; 2]>::from(parts).map(|part| part.lines().filter_map(row).collect())
 }
 
 /// Takes the driver's card through its whole life, twice.
 fn live(fault: &str, options: Options) -> Result<World> {
-    let (inf, image) = (fs::read(checkout("tests/c/faulty/faulty.inf"))?, build::faulty());
-    let mut package =
-        Package::unsigned("faulty.inf", &inf, [("faulty.sys".into(), fs::read(image)?)])?;
-    package.folder = image.with_file_name("");
-    let mut world = world(options);
-    let machine = world.add_machine("alpha", &[package]);
-    world[machine].set(&format!("Fault={fault}").parse()?)?;
-    if fault == "ComputeInDpc" {
+    let (mut world, machine) = install(build::faulty(), fault, options)?;
+    if matches!(fault, "ComputeInDpc" | "SpinInDpc") {
         world[machine].count_instructions("faulty.sys");
     }
     let card = world.finish(&world[machine].plug(Box::new(Engine::new())))?;
@@ -51,44 +47,65 @@ fn live(fault: &str, options: Options) -> Result<World> {
     world.unload().map(|()| world)
 }
 
-fn stop(fault: &str, seed: u64) -> Result<Stop> {
+type Life = fn(&str, Options) -> Result<World>;
+
+fn stop(live: Life, fault: &str, seed: u64) -> Result<Stop> {
     live(fault, Options { seed, ..Options::default() }).err().context("it ran")?.downcast()
 }
 
-fn trip(Rule { fault, code, words }: &Rule, seed: u64) -> Result<()> {
-    let stop = stop(fault, seed)?;
+/// The stop must have a line that starts with `frame`, and ends in a place in the source.
+fn trip(live: Life, Rule { fault, code, words }: &Rule, frame: &str, seed: u64) -> Result<()> {
+    let stop = stop(live, fault, seed)?;
     let mut parts = words.split('…').map(str::trim);
     let said = parts.try_fold(&*stop.rule, |rest, part| Some(rest.split_once(part)?.1));
-    // The setting is read too late for a fault to take the place of AddDevice.
-    let function = if fault.starts_with("AddDevice") { "AddDevice" } else { fault };
-    let frame = format!("faulty.sys!{function}(");
     ensure!(stop.code == *code && said.is_some(), "{stop}");
-    ensure!(stop.stack.iter().any(|line| line.starts_with(&frame)), "{stop}");
+    ensure!(
+        stop.stack.iter().any(|line| line.starts_with(frame) && line.contains(".c:")),
+        "{stop}"
+    );
     ensure!(stop.to_string().contains(&format!("(seed {seed})")), "{stop}");
     Ok(())
 }
 
-#[test]
-fn each_rule_stops_its_fault() {
+fn trip_all(live: Life, rules: &[Rule], frame: fn(&str) -> String) {
     let failure = |(rule, seed): (&Rule, u64)| {
-        trip(rule, seed).err().map(|error| format!("{}: {error:#}", rule.fault))
+        trip(live, rule, &frame(&rule.fault), seed)
+            .err()
+            .map(|error| format!("{}: {error:#}", rule.fault))
     };
-    let failures: Vec<_> = rules().iter().zip(1..).filter_map(failure).collect();
+    let failures: Vec<_> = rules.iter().zip(1..).filter_map(failure).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
 }
 
 #[test]
+fn each_rule_stops_its_fault() {
+    trip_all(live, &rules()[0], |fault| {
+        // The setting is read too late for a fault to take the place of AddDevice.
+        format!("faulty.sys!{}(", if fault.starts_with("AddDevice") { "AddDevice" } else { fault })
+    });
+}
+
+#[test]
+fn each_rule_of_ndis_stops_its_fault() {
+    trip_all(miniport::live, &rules()[1], |_| "miniport.sys!".into());
+}
+
+#[test]
 fn the_manual_lists_every_fault() -> Result<()> {
-    let mut faults = Vec::new();
-    for file in build::files(&checkout("tests/c/faulty"), "c")? {
-        let name = |line: &str| Some(line.split_once("_FAULT(")?.1.split_once(')')?.0.to_owned());
-        faults.extend(fs::read_to_string(file)?.lines().filter_map(name));
+    for (folder, rules) in ["tests/c/faulty", "tests/c/miniport"].into_iter().zip(rules()) {
+        let mut faults = Vec::new();
+        for file in build::files(&checkout(folder), "c")? {
+            let text = fs::read_to_string(file)?;
+            let names = text.split("FAULT(").skip(1).filter_map(|rest| rest.split(')').next());
+            // The macro's own parameter is no fault.
+            faults.extend(names.filter(|&name| name != "Name").map(String::from));
+        }
+        let mut listed: Vec<_> = rules.into_iter().map(|rule| rule.fault).collect();
+        faults.sort();
+        listed.sort();
+        assert!(!faults.is_empty());
+        assert_eq!(faults, listed);
     }
-    let mut listed: Vec<_> = rules().into_iter().map(|rule| rule.fault).collect();
-    faults.sort();
-    listed.sort();
-    assert!(!faults.is_empty());
-    assert_eq!(faults, listed);
     Ok(())
 }
 
@@ -113,8 +130,20 @@ fn without_a_fault_the_driver_passes() -> Result<()> {
 #[test]
 fn a_seed_replays_its_stop() -> Result<()> {
     for fault in ["Deadlock", "DmaAfterUnmapping", "ComputeInDpc"] {
-        assert_eq!(stop(fault, 7)?, stop(fault, 7)?);
+        assert_eq!(stop(live, fault, 7)?, stop(live, fault, 7)?);
     }
+    Ok(())
+}
+
+#[test]
+fn a_stack_has_every_frame_from_the_kernel_routine_down() -> Result<()> {
+    let stack = stop(live, "RecurseDeeply", 0)?.stack;
+    let names =
+        stack.iter().filter_map(|line| line.trim_start_matches("faulty.sys!").split('(').next());
+    let expected =
+        [&["KeClearEvent"][..], &["Descend"; 7], &["RecurseDeeply", "Start", "FunctionPnp", "Pnp"]]
+            .concat();
+    assert_eq!(names.take(expected.len()).collect::<Vec<_>>(), expected);
     Ok(())
 }
 
@@ -129,7 +158,7 @@ fn a_stop_says_where_the_trouble_began() -> Result<()> {
         ("LeakReference", "referenced at:", "LeakReference"),
         ("Deadlock", "meanwhile waiting for an object:", "Wait"),
     ] {
-        let stop = stop(fault, 0)?;
+        let stop = stop(live, fault, 0)?;
         let is_cited = |lines: &[String]| {
             lines[0] == heading && lines[2].starts_with(&format!("faulty.sys!{function}("))
         };

@@ -1,12 +1,12 @@
 //! The same rules, for a driver in Rust.
 
-use std::process::Command;
+use std::{fs, process::Command};
 
 use anyhow::Result;
 use ribs_sim_kernel::Stop;
 use ribs_tests::checkout;
 
-use crate::{build, run};
+use crate::{build, command, run};
 
 #[test]
 fn each_fault_gets_its_bug_check() -> Result<()> {
@@ -31,5 +31,9 @@ fn each_fault_gets_its_bug_check() -> Result<()> {
         let is_named = stop.stack.iter().any(|frame| frame.contains(&format!("!faulty::{fault}")));
         assert!(stop.code == code && stop.rule.contains(words) && is_named, "{stop}");
     }
-    Ok(())
+    let copy = folder.join("read_past_end.sys");
+    for extension in ["sys", "pdb"] {
+        fs::copy(image.with_extension(extension), copy.with_extension(extension))?;
+    }
+    command::load(&copy, &[], 1, &["0xD6", "offset 16 of 16 bytes", "!faulty::read_past_end"])
 }

@@ -1,10 +1,25 @@
-//! What other tests leave out of the check on our own DPCs.
+//! Our own drivers, under the checks that are too slow for other tests.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use ribs_sim::Options;
-use ribs_tests::{ADDRESSES, Pair};
+use ribs_tests::{ADDRESSES, Pair, packages};
+
+const DRIVERS: [&str; 3] = ["mthca.sys", "ibbus.sys", "ipoib.sys"];
+
+#[test]
+fn our_drivers_stay_within_their_pool() -> Result<()> {
+    let mut pair = Pair::started(Options::default(), packages(), |world, machines| {
+        for machine in machines {
+            DRIVERS.iter().for_each(|driver| world[machine].fence_pool(driver));
+        }
+    })?;
+    pair.wait_for_links()?;
+    let [alpha, _] = pair.bind();
+    assert!(pair.world.ping(alpha, ADDRESSES[1], 16_000)?.is_some());
+    pair.world.unload()
+}
 
 #[test]
 fn our_dpcs_are_short_even_counting_instructions() -> Result<()> {
@@ -12,7 +27,7 @@ fn our_dpcs_are_short_even_counting_instructions() -> Result<()> {
     let [alpha, _] = pair.bind();
     let receiver = pair.machines[1];
     let before = pair.world[receiver].statistics().longest_dpc;
-    for driver in ["mthca.sys", "ibbus.sys", "ipoib.sys"] {
+    for driver in DRIVERS {
         pair.world[receiver].count_instructions(driver);
     }
     assert!(pair.world.ping(alpha, ADDRESSES[1], 16_000)?.is_some());

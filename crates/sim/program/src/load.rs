@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use ribs_package::{CERTIFICATE_FILE, Certificate, Package, inf};
 use ribs_sim_fabric::Topology;
+use ribs_sim_hca::Model;
 use ribs_sim_kernel::{
     BlankCard, DeviceError, DeviceInfo, DeviceState, Machine, Problem, RegistryValue, Task,
 };
@@ -70,7 +71,7 @@ impl Load {
         let mut world = World::new(Topology::one_switch(&[])?, options);
         let machine = world.add_machine("alpha", &[]);
         let name = file.file_name().unwrap_or_default().to_string_lossy();
-        world[machine].count_instructions(&name);
+        scrutinize(&world[machine], &name);
         let task = world[machine].run_driver(&name, image, Some(file.with_extension("pdb")));
         Ok(Self { world, subject: Subject::Image(task) })
     }
@@ -87,10 +88,11 @@ impl Load {
             format!("{file} is no whole package signed by {cert} (see `cargo xtask sign`)")
         })?;
 
-        let (mut world, machines) = setup.world_with(Some(package.clone()), MACHINES, &[])?;
+        let (mut world, machines) =
+            setup.world_with(Some(package.clone()), machines_for(&package), &[])?;
         let services = package.inf.models.iter().flat_map(|model| &model.install.services);
         for service in services {
-            machines.iter().for_each(|&machine| world[machine].count_instructions(&service.binary));
+            machines.iter().for_each(|&machine| scrutinize(&world[machine], &service.binary));
         }
         let cards = (0..).zip(machines).map(|(ca, machine)| world.plug(machine, ca, |_| ()));
         let cards = cards.collect::<Result<_>>()?;
@@ -109,6 +111,23 @@ impl Load {
         };
         world.finish_capture(outcome)
     }
+}
+
+/// Adds the checks that are too slow for every driver.
+fn scrutinize(machine: &Machine, file: &str) {
+    machine.count_instructions(file);
+    machine.fence_pool(file);
+}
+
+/// Both machines get the same InfiniHost if the package names that one alone.
+fn machines_for(package: &Package) -> [(&'static str, Model); 2] {
+    let is_named = |model: Model| {
+        let own = format!(r"PCI\VEN_15B3&DEV_{:04X}", model.device_id());
+        let mut ids = package.inf.models.iter().flat_map(|model| &model.ids);
+        ids.any(|id| id.to_ascii_uppercase().starts_with(&own))
+    };
+    let named = MACHINES.into_iter().map(|(_, model)| model).find(|&model| is_named(model));
+    MACHINES.map(|(name, own)| (name, named.filter(|_| !is_named(own)).unwrap_or(own)))
 }
 
 fn unreadable(file: &Path) -> String {
@@ -203,13 +222,15 @@ impl Installation {
     fn add_card(&self, world: &mut World) -> Result<()> {
         let is_card = |device: &DeviceInfo| device.instance_path.starts_with(r"PCI\");
         for machine in self.machines {
-            if let Some(hca) = self.devices(&world[machine]).into_iter().find(is_card) {
-                if !self.runs_on(&hca) {
-                    let forced = world[machine].update(self.package.clone(), &hca.hardware_ids[0]);
-                    world.finish(&forced)??;
-                }
-            } else if let Some(card) = self.ids().find_map(BlankCard::named) {
-                world.finish(&world[machine].plug(Box::new(card)))?;
+            let card = |world: &World| self.devices(&world[machine]).into_iter().find(is_card);
+            if card(world).is_none()
+                && let Some(blank) = self.ids().find_map(BlankCard::named)
+            {
+                world.finish(&world[machine].plug(Box::new(blank)))?;
+            }
+            if let Some(card) = card(world).filter(|card| !self.runs_on(card)) {
+                let forced = world[machine].update(self.package.clone(), &card.hardware_ids[0]);
+                world.finish(&forced)??;
             }
         }
         Ok(())

@@ -232,6 +232,11 @@ pub(crate) fn IoDisconnectInterruptEx(
 ) {
     let IO_DISCONNECT_INTERRUPT_PARAMETERS { Version, ConnectionContext } = k.read(parameters);
     let kind = if Version == CONNECT_MESSAGE_BASED { TABLE } else { OBJECT };
+    let other = if kind == TABLE { OBJECT } else { TABLE };
+    if k.block(ConnectionContext.addr()).is_some_and(|block| block.kind == other) {
+        let rule = "an interrupt was disconnected with another Version than it was connected with";
+        k.bug_check(PNP_DETECTED_FATAL_ERROR, rule);
+    }
     k.expect_block(kind, ConnectionContext);
     let connected = |_: &u32, i: &mut Rc<Interrupt>| i.connection.get() == ConnectionContext;
     let interrupts: Vec<_> = k.hal.interrupts.borrow_mut().extract_if(.., connected).collect();

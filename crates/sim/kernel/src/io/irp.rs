@@ -8,7 +8,7 @@ use std::{
 use super::{
     Device,
     abi::*,
-    call, call_on_pain_of,
+    call_on_pain_of,
     rules::{self, Visit},
     violation,
 };
@@ -237,7 +237,7 @@ fn IoSetCompletionRoutineEx(
         let header = irp.read(k);
         let mut status = STATUS_SUCCESS;
         if control & outcome(&header) != 0 {
-            status = call(k, "a completion routine", routine, [current.0, irp.0, context]);
+            status = call_completion(k, routine, [current.0, irp.0, context]);
         } else if header.PendingReturned != 0 && current != Device::NULL {
             irp.mark_pending(k);
         }
@@ -261,6 +261,11 @@ fn IoSetCompletionRoutineEx(
         (next.Context, next.Control) = (block.addr(), INVOKE_ALWAYS);
     });
     STATUS_SUCCESS
+}
+
+fn call_completion(k: &Kernel, routine: usize, arguments: [usize; 3]) -> NTSTATUS {
+    let code = DRIVER_VERIFIER_DETECTED_VIOLATION;
+    call_on_pain_of(k, code, "a completion routine", routine, arguments)
 }
 
 /// The flags of which a completion routine must have one, to be called.
@@ -335,7 +340,7 @@ fn step_up(k: &Kernel, irp: Irp, record: &Record) -> NTSTATUS {
     if location.Control & outcome(&header) != 0 {
         let device = if has_driver { irp.current(k).DeviceObject } else { Device::NULL };
         let arguments = [device.0, irp.0, location.Context];
-        return call(k, "a completion routine", location.CompletionRoutine, arguments);
+        return call_completion(k, location.CompletionRoutine, arguments);
     }
     if is_pending && has_driver {
         irp.mark_pending(k);

@@ -91,6 +91,9 @@ pub(crate) fn PoRequestPowerIrp(
     if !matches!(minor, IRP_MN_SET_POWER | IRP_MN_QUERY_POWER) {
         return STATUS_INVALID_PARAMETER_2;
     }
+    if !made.is_null() {
+        k.violation("PoRequestPowerIrp gives out no IRP but that of IRP_MN_WAIT_WAKE");
+    }
     if lacks_irp(k) {
         return STATUS_INSUFFICIENT_RESOURCES;
     }
@@ -115,7 +118,6 @@ pub(crate) fn PoRequestPowerIrp(
         }
         ended.set(true);
     });
-    k.write_optional(made, built.irp);
 
     let is_passive = k.irql() == PASSIVE_LEVEL;
     let may_send = record.power_turns.is_idle() && (is_passive || !is_pageable(k, base));

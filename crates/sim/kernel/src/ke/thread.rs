@@ -46,8 +46,9 @@ impl Kernel {
     }
 }
 
+/// Tells of regions alone, whatever the IRQL.
 fn KeAreApcsDisabled(k: &Kernel) -> BOOLEAN {
-    k.are_apcs_disabled().into()
+    (k.thread().critical_regions.get() != 0).into()
 }
 
 /// The scheduler knows no priorities, so every thread keeps that of a new system thread.
@@ -69,6 +70,7 @@ pub(crate) fn KeLeaveCriticalRegion(k: &Kernel) {
     });
 }
 
+/// The thread runs in a critical region, and may start before this returns.
 pub(crate) fn PsCreateSystemThread(
     k: &Kernel,
     handle: *mut HANDLE,
@@ -85,8 +87,10 @@ pub(crate) fn PsCreateSystemThread(
     }
     let name = format!("system thread of {}", k.image(k.caller()).name);
     let object = k.start_thread(name, k.caller(), move |k| {
+        KeEnterCriticalRegion(k);
         // SAFETY: the driver gave this routine with this context.
         k.call(THREAD_START, routine as usize, || unsafe { routine(context) });
+        KeLeaveCriticalRegion(k);
     });
     k.write(handle, k.open_handle(object));
     STATUS_SUCCESS
@@ -96,6 +100,7 @@ pub(crate) fn PsTerminateSystemThread(k: &Kernel, _status: NTSTATUS) -> NTSTATUS
     if k.block(k.thread().object.addr()).is_none_or(|object| object.owner == ImageId::KERNEL) {
         k.violation("a driver ended a thread that it did not start");
     }
+    KeLeaveCriticalRegion(k);
     k.retire();
     k.abandon(Pause::Exit)
 }

@@ -116,6 +116,7 @@ impl Kernel {
                 MUTEX => {
                     header.SignalState -= 1;
                     thread.locks.borrow_mut().push(object.addr());
+                    thread.critical_regions.update(|depth| depth + 1);
                 }
                 _ => {}
             });
@@ -209,12 +210,14 @@ pub(crate) fn KeInitializeMutex(k: &Kernel, mutex: *mut KMUTEX, _level: u32) {
     k.initialize_header(mutex.cast(), MUTEX, 1);
 }
 
+/// The holder of a mutex is in a critical region until this.
 pub(crate) fn KeReleaseMutex(k: &Kernel, mutex: *mut KMUTEX, wait: BOOLEAN) -> i32 {
     k.check_wait_next(wait);
     let state = k.header(mutex.cast(), ("a mutex", &[MUTEX])).SignalState;
     if !k.disown(mutex.addr()) {
         k.bug_check(THREAD_NOT_MUTEX_OWNER, "a mutex was released that was not held");
     }
+    super::KeLeaveCriticalRegion(k);
     k.set_state(mutex.cast(), state + 1)
 }
 

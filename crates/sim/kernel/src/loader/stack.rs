@@ -1,7 +1,8 @@
 //! Walks and names the frames of a thread.
 
-use std::{fs::File, iter, rc::Rc, slice};
+use std::{fs::File, iter, ops::Range, rc::Rc, slice};
 
+use iced_x86::{Decoder, DecoderOptions};
 use object::{pe::IMAGE_DIRECTORY_ENTRY_EXCEPTION, read::pe::PeFile64};
 use pdb_addr2line::{ContextPdbData, pdb::PDB};
 use pe_unwind_info::x86_64::{FunctionTableEntries, Register, UnwindState, XmmRegister};
@@ -14,6 +15,7 @@ use crate::{
 
 /// Bounds the report of a runaway recursion.
 const MAX_FRAMES: usize = 64;
+const NOP: u8 = 0x90;
 
 /// A kernel call or register access of a driver, with a copy of that driver's frames. They are walked
 /// only if a stop needs them. The default is for what the kernel did by itself.
@@ -83,6 +85,13 @@ impl Kernel {
         let mut lines = self.evidence.borrow_mut();
         lines.extend(iter::once(format!("{heading}:")).chain(routine.map(String::from)));
         self.walk(stack, *site, routine.is_some(), &mut lines);
+    }
+
+    /// The same for a routine that has returned.
+    pub(crate) fn cite_routine(&self, heading: &str, routine: usize) {
+        let mut lines = self.evidence.borrow_mut();
+        lines.push(format!("{heading}:"));
+        self.name_routine(routine, &mut lines);
     }
 
     /// Adds the lines that name a routine by its address.
@@ -168,7 +177,19 @@ impl Image {
         let table = FunctionTableEntries::parse(table);
         let past_end = returning && table.lookup(offset).is_none_or(|f| f.begin_address == offset);
         let offset = offset.saturating_sub(past_end.into());
-        table.unwind_frame(registers, move |offset| sections.pe_data_at(data, offset), offset)
+        let bytes_at = move |offset| sections.pe_data_at(data, offset);
+
+        // The unwinder takes any jump for the tail call that ends an epilog, so it is shown no
+        // instruction where that cannot be: just after a call, or at a jump within the function.
+        let function = table.lookup(offset).map(|f| f.begin_address.get()..f.end_address.get());
+        let Range { start, end } = function.unwrap_or(offset..offset);
+        let code = bytes_at(offset)?.get(..(end - offset) as usize)?;
+        let next = Decoder::with_ip(64, code, offset.into(), DecoderOptions::NONE).decode();
+        let stays = (u64::from(start) + 1..end.into()).contains(&next.near_branch_target());
+        let nops = vec![NOP; code.len()];
+        let shown = if returning || stays { &nops } else { code };
+        let memory = move |at| if at == offset { Some(shown) } else { bytes_at(at) };
+        table.unwind_frame(registers, memory, offset)
     }
 
     /// Adds a line for each offset, and for each function that is inlined there.

@@ -25,13 +25,13 @@ impl Kernel {
         if block.freed {
             self.cite_block(&block);
             let rule = format!("the kernel was given {block} that was freed");
-            self.bug_check(DRIVER_PAGE_FAULT_IN_FREED_SPECIAL_POOL, rule);
+            self.bug_check(PAGE_FAULT_IN_FREED_SPECIAL_POOL, rule);
         }
         if address < block.address || address.saturating_add(length) > block.range().end {
             self.cite_block(&block);
             let offset = address.wrapping_sub(block.address).cast_signed();
             let rule = format!("the kernel was given {length} bytes at offset {offset} of {block}");
-            self.bug_check(DRIVER_PAGE_FAULT_BEYOND_END_OF_ALLOCATION, rule);
+            self.bug_check(PAGE_FAULT_BEYOND_END_OF_ALLOCATION, rule);
         }
         // An MDL that locks any part of a block keeps it resident.
         let pageable = block.paged && self.pinned(block.range()).is_none();

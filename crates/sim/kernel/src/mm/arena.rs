@@ -6,6 +6,7 @@
 //!
 //! What a driver is likeliest to use too late also shares its pages with nothing, as in Driver
 //! Verifier's special pool. They are sealed when it is freed, so that even a read faults.
+//! On request such a block also ends at a fence: a page that is sealed from the start.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -26,6 +27,8 @@ const GUARD_SIZE: usize = 16;
 /// rations.
 const SEALED: usize = 4096;
 const SEALED_BYTES: usize = 64 << 20;
+/// How many live blocks have a fence, which takes two mappings as well.
+const FENCES: usize = 4096;
 
 pub(super) const FRESH: u8 = 0xcd;
 const FREED: u8 = 0xdd;
@@ -51,6 +54,8 @@ pub(crate) struct Block {
     pub owner: ImageId,
     pub paged: bool,
     pub freed: bool,
+    /// The last page of its slot is a fence. [`Arena::allocate`] takes this as a wish.
+    pub fenced: bool,
 }
 
 impl Block {
@@ -83,6 +88,7 @@ pub(super) struct Arena {
     /// The start addresses of sealed slots, oldest first. Their quarantine follows.
     sealed: VecDeque<usize>,
     sealed_bytes: usize,
+    fences: usize,
 }
 
 impl Default for Arena {
@@ -92,13 +98,14 @@ impl Default for Arena {
         // Far fewer faults, where Linux grants it.
         let _ = memory.advise(memmap2::Advice::HugePage);
         let (slots, quarantine, sealed) = Default::default();
-        Self { memory, used: 0, slots, quarantine, sealed, sealed_bytes: 0 }
+        Self { memory, used: 0, slots, quarantine, sealed, sealed_bytes: 0, fences: 0 }
     }
 }
 
 impl Arena {
-    /// Places `block`, aligned to `align` and where possible no further, and fills it. As on
-    /// Windows, a block smaller than a page does not cross one, and any other starts one.
+    /// Places `block`, aligned to `align` and where possible no further, or else as near to its
+    /// fence as that allows, and fills it. As on Windows, a block smaller than a page does not cross
+    /// one, and any other starts one.
     ///
     /// Gives `None` if memory has run out, and fails with a block that was written after its free.
     pub fn allocate(
@@ -111,7 +118,12 @@ impl Arena {
         if block.size > CAPACITY {
             return Ok(None);
         }
+        let fenced = block.fenced && block.is_special() && self.fences < FENCES;
         let (lead, size) = match (align + block.size + GUARD_SIZE).next_power_of_two() {
+            _ if fenced => (
+                PAGE_SIZE.saturating_sub(block.size.next_multiple_of(align)),
+                block.size.next_multiple_of(PAGE_SIZE) + PAGE_SIZE,
+            ),
             ..=PAGE_SIZE if block.is_special() => (align, PAGE_SIZE),
             size @ ..=PAGE_SIZE => (align, size),
             _ => (0, (block.size + GUARD_SIZE).next_multiple_of(PAGE_SIZE)),
@@ -132,10 +144,15 @@ impl Arena {
             self.used = offset + size;
             self.memory.as_mut_ptr().expose_provenance() + offset
         };
-        let block = Block { address: start + lead, ..block };
+        let block = Block { address: start + lead, fenced, ..block };
         self.fill(block.range(), fill);
         guards(start, &block).into_iter().for_each(|guard| self.fill(guard, GUARD));
         self.slots.insert(start, Slot { size, block, origin, is_sealed: false });
+        if fenced {
+            let end = start + size - self.memory.as_ptr().addr();
+            protect(&self.memory, end - PAGE_SIZE..end, libc::PROT_NONE);
+            self.fences += 1;
+        }
         Ok(Some(block.address))
     }
 
@@ -150,6 +167,7 @@ impl Arena {
         (slot.block.freed, slot.origin, slot.is_sealed) = (true, origin, slot.block.is_special());
         let Slot { size, block, .. } = *slot;
         self.fill(block.range(), FREED);
+        self.fences -= usize::from(block.fenced);
         if !block.is_special() {
             return self.hold_back(start);
         }
@@ -212,5 +230,6 @@ impl Arena {
 
 fn guards(slot: usize, block: &Block) -> [Range<usize>; 2] {
     let end = block.range().end;
-    [slot..block.address, end..end + GUARD_SIZE]
+    let limit = if block.fenced { end.next_multiple_of(PAGE_SIZE) } else { end + GUARD_SIZE };
+    [slot..block.address, end..limit]
 }

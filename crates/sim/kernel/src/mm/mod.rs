@@ -25,6 +25,8 @@ pub(crate) struct State {
     pins: RefCell<BTreeMap<usize, Vec<(&'static str, u32)>>>,
     /// Page frame numbers, by virtual page number.
     frames: RefCell<BTreeMap<usize, u64>>,
+    /// The images whose blocks get fences.
+    fenced: RefCell<Vec<String>>,
 }
 
 /// Sets the protection of whole pages of a mapping.
@@ -37,6 +39,12 @@ pub(crate) fn protect(memory: &MmapRaw, range: Range<usize>, protection: i32) {
 }
 
 impl crate::Machine {
+    /// From now on, the pool, IRPs, device objects and common buffers of the driver in `file` end at
+    /// a page that faults, so that an overrun stops where it is made. Each costs a system call more.
+    pub fn fence_pool(&self, file: &str) {
+        self.kernel.mm.fenced.borrow_mut().push(file.into());
+    }
+
     /// Each image's name with each tag of the pool that it holds or has lately freed.
     pub fn pool_tags(&self) -> std::collections::BTreeSet<(String, [u8; 4])> {
         let arena = self.kernel.mm.arena.borrow();

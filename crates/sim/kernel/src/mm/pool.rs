@@ -34,7 +34,16 @@ impl fmt::Display for Block {
 
 impl Block {
     fn new(kind: &'static str, size: usize, owner: ImageId) -> Self {
-        Self { address: 0, size, kind, tag: [0; 4], owner, paged: false, freed: false }
+        Self {
+            address: 0,
+            size,
+            kind,
+            tag: [0; 4],
+            owner,
+            paged: false,
+            freed: false,
+            fenced: false,
+        }
     }
 }
 
@@ -89,9 +98,9 @@ impl Kernel {
         block.filter(|block| !block.freed && block.range().contains(&address))
     }
 
-    /// The freed allocation that `address` is in or beside.
-    pub(crate) fn freed_block(&self, address: usize) -> Option<Block> {
-        self.mm.arena.borrow().find(address).filter(|block| block.freed)
+    /// The allocation, live or freed, that `address` is in or beside.
+    pub(crate) fn nearest_block(&self, address: usize) -> Option<Block> {
+        self.mm.arena.borrow().find(address)
     }
 
     /// Stops the machine unless `pointer` is a live allocation of `kind`.
@@ -174,6 +183,8 @@ impl Kernel {
         if block.owner != ImageId::KERNEL {
             self.statistics.borrow_mut().allocations += 1;
         }
+        let is_owner = |file: &String| self.image(block.owner).name.eq_ignore_ascii_case(file);
+        let block = Block { fenced: self.mm.fenced.borrow().iter().any(is_owner), ..block };
         let address = self.mm.arena.borrow_mut().allocate(block, align, fill, self.origin());
         address.unwrap_or_else(|block| self.written_after_free(block)).map(|at| at as *mut u8)
     }

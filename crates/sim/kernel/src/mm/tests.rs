@@ -97,8 +97,8 @@ fn a_write_after_free_is_found_at_reuse_or_unload() {
 
 #[test]
 fn kernel_routines_check_what_they_are_given() {
-    assert_stops(DRIVER_PAGE_FAULT_IN_FREED_SPECIAL_POOL, "freed", |_| nt!(memset(freed(), 0, 1)));
-    assert_stops(DRIVER_PAGE_FAULT_BEYOND_END_OF_ALLOCATION, "2 bytes at offset 0", |_| {
+    assert_stops(PAGE_FAULT_IN_FREED_SPECIAL_POOL, "freed", |_| nt!(memset(freed(), 0, 1)));
+    assert_stops(PAGE_FAULT_BEYOND_END_OF_ALLOCATION, "2 bytes at offset 0", |_| {
         nt!(memcpy(pool(), [0; 2].as_ptr(), 2))
     });
     assert_stops(PAGE_FAULT_IN_NONPAGED_AREA, "null", |_| nt!(KeClearEvent(ptr::null_mut())));

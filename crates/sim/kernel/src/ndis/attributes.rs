@@ -86,7 +86,7 @@ impl fmt::Display for Link {
     }
 }
 
-pub(super) fn NdisMSetMiniportAttributes(
+fn NdisMSetMiniportAttributes(
     k: &Kernel,
     handle: NDIS_HANDLE,
     object: *const NDIS_OBJECT_HEADER,
@@ -163,14 +163,14 @@ fn describe(
     miniport.attributes.replace(Attributes { context, flags, general, oids, mac, mtu, link });
 }
 
-pub(super) fn NdisMIndicateStatusEx(
+fn NdisMIndicateStatusEx(
     k: &Kernel,
     handle: NDIS_HANDLE,
     indication: *const NDIS_STATUS_INDICATION,
 ) {
     let miniport = Miniport::named(k, handle);
-    let described = miniport.attributes.borrow().general.is_some();
-    require(k, described, "a status was indicated before the general attributes were set");
+    let registered = miniport.attributes.borrow().context.is_some();
+    require(k, registered, "a status was indicated before the registration attributes were set");
     let asleep = matches!(miniport.supply.get(), Supply::Asleep { .. });
     require(k, !asleep, "a status was indicated in a low-power state");
     require(k, k.thread().locks.borrow().is_empty(), "a status was indicated under a lock");

@@ -82,7 +82,7 @@ pub(super) fn link(k: &Kernel, lists: &[*mut NET_BUFFER_LIST]) -> *mut NET_BUFFE
     })
 }
 
-pub(super) fn NdisAllocateNetBufferListPool(
+fn NdisAllocateNetBufferListPool(
     k: &Kernel,
     owner: NDIS_HANDLE,
     parameters: *const NET_BUFFER_LIST_POOL_PARAMETERS,
@@ -104,7 +104,7 @@ pub(super) fn NdisAllocateNetBufferListPool(
     pool
 }
 
-pub(super) fn NdisFreeNetBufferListPool(k: &Kernel, pool: *mut u8) {
+fn NdisFreeNetBufferListPool(k: &Kernel, pool: *mut u8) {
     let lists = k.ndis.pools.borrow_mut().remove(&pool.addr());
     if let Some(lists @ 1..) = lists {
         broken(k, format!("a pool was freed before {lists} of its NET_BUFFER_LISTs"));
@@ -113,7 +113,7 @@ pub(super) fn NdisFreeNetBufferListPool(k: &Kernel, pool: *mut u8) {
     k.free(POOL, pool);
 }
 
-pub(super) fn NdisAllocateNetBufferAndNetBufferList(
+fn NdisAllocateNetBufferAndNetBufferList(
     k: &Kernel,
     NdisPoolHandle: NDIS_HANDLE,
     context_size: u16,
@@ -137,18 +137,13 @@ pub(super) fn NdisAllocateNetBufferAndNetBufferList(
     list
 }
 
-pub(super) fn NdisFreeNetBufferList(k: &Kernel, list: *mut NET_BUFFER_LIST) {
+fn NdisFreeNetBufferList(k: &Kernel, list: *mut NET_BUFFER_LIST) {
     let pool = k.read(list).NdisPoolHandle;
     k.free(LIST, list);
     k.ndis.pools.borrow_mut().entry(pool).and_modify(|lists| *lists -= 1);
 }
 
-pub(super) fn NdisAllocateMdl(
-    k: &Kernel,
-    owner: NDIS_HANDLE,
-    address: *mut u8,
-    length: u32,
-) -> *mut MDL {
+fn NdisAllocateMdl(k: &Kernel, owner: NDIS_HANDLE, address: *mut u8, length: u32) -> *mut MDL {
     if k.allocation_fails() {
         return std::ptr::null_mut();
     }
@@ -157,7 +152,7 @@ pub(super) fn NdisAllocateMdl(
     mdl
 }
 
-pub(super) fn NdisFreeMdl(k: &Kernel, mdl: *mut MDL) {
+fn NdisFreeMdl(k: &Kernel, mdl: *mut MDL) {
     k.ndis.holdings.borrow_mut().remove(&mdl.addr());
     k.free_mdl(mdl);
 }

@@ -129,7 +129,7 @@ fn NdisMGetDeviceProperty(
     k.write_optional(translated_resources, 0);
 }
 
-pub(super) fn ndisPnPAddDevice(k: &Kernel, object: io::Driver, physical: Device) -> NTSTATUS {
+fn ndisPnPAddDevice(k: &Kernel, object: io::Driver, physical: Device) -> NTSTATUS {
     let driver = k.ndis.drivers.borrow().iter().find(|driver| driver.object == object).cloned();
     let Some(driver) = driver else {
         broken(k, "a miniport driver deregistered before its unload")

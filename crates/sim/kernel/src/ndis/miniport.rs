@@ -34,7 +34,7 @@ constants! {
 
 pub(super) const EXPORTS: &[Export] = exports![NdisMPauseComplete, NdisMRestartComplete];
 
-/// The limit of Driver Verifier's rule NdisTimedPauseComplete; restarts get the same.
+/// What Driver Verifier's rule NdisFilterTimedPauseComplete allows a filter's pause.
 const COMPLETION_LIMIT: Duration = Duration::from_secs(10);
 
 /// A registered miniport driver. Its required handlers are all there.
@@ -229,9 +229,7 @@ impl Miniport {
             require(k, described, "MiniportInitializeEx succeeded without general attributes");
             self.state.set(State::Paused);
             k.log(Topic::Network, format_args!("{}: {}", self.name, self.attributes.borrow()));
-            lend(k, NdisPowerProfileAcOnLine, |profile| {
-                self.notify(k, NdisDevicePnPEventPowerProfileChanged, Some(profile));
-            });
+            self.notify_of_power_source(k);
         } else {
             self.halted(k, "a failed MiniportInitializeEx");
             k.log(
@@ -349,10 +347,18 @@ impl Miniport {
 
     fn halted(&self, k: &Kernel, by: &str) {
         self.state.set(State::Halted);
-        let held = k.ndis.holdings.borrow().values().copied().find(|it| it.1 == self.handle());
-        if let Some((kind, _)) = held {
+        let holdings = k.ndis.holdings.borrow();
+        if let Some((&address, (kind, _))) = holdings.iter().find(|(_, it)| it.1 == self.handle()) {
+            k.cite_allocation(address);
             broken(k, format!("{by} left its {kind} behind"));
         }
+    }
+
+    /// Follows initialization, and each return to D0.
+    pub fn notify_of_power_source(&self, k: &Kernel) {
+        lend(k, NdisPowerProfileAcOnLine, |profile| {
+            self.notify(k, NdisDevicePnPEventPowerProfileChanged, Some(profile));
+        });
     }
 
     pub fn notify(&self, k: &Kernel, DevicePnPEvent: u32, information: Option<*mut u32>) {
@@ -378,7 +384,7 @@ impl Miniport {
     }
 }
 
-pub(super) fn NdisMPauseComplete(k: &Kernel, handle: NDIS_HANDLE) {
+fn NdisMPauseComplete(k: &Kernel, handle: NDIS_HANDLE) {
     let miniport = Miniport::named(k, handle);
     require(k, miniport.state.get() == State::Pausing, "no pause is there to complete");
     miniport.paused(k);

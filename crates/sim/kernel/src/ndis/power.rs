@@ -116,6 +116,7 @@ fn resume(k: &Kernel, miniport: &Miniport) -> NDIS_STATUS {
         }
     } else {
         oid::set_power(k, miniport, NdisDeviceStateD0, Supply::On);
+        miniport.notify_of_power_source(k);
         k.log(Topic::Network, format_args!("{}: in D0", miniport.name));
     }
     oid::restore(k, miniport);

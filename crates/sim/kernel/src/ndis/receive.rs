@@ -11,13 +11,13 @@ use ribs_wdk_abi::constants;
 
 use super::{
     abi::*,
-    at_any_irql,
+    at_any_irql, broken,
     buffers::{chain, data, link},
     check_dispatch_flag,
     miniport::{Miniport, State},
     require, send,
 };
-use crate::{Export, Kernel};
+use crate::{Export, Kernel, loader::Origin};
 
 constants! {
     u32: NDIS_RECEIVE_FLAGS_DISPATCH_LEVEL, NDIS_RECEIVE_FLAGS_RESOURCES,
@@ -36,8 +36,8 @@ pub(super) struct Receives {
     pub frames: RefCell<VecDeque<Vec<u8>>>,
     /// Lists are kept, as by a slow application, until this is cleared.
     pub holding: Cell<bool>,
-    /// Each with what it held when it was indicated.
-    lent: RefCell<Vec<(*mut NET_BUFFER_LIST, Vec<u8>)>>,
+    /// Each with what it held when it was indicated, and where that was.
+    lent: RefCell<Vec<(*mut NET_BUFFER_LIST, Vec<u8>, Origin)>>,
 }
 
 impl Receives {
@@ -57,9 +57,12 @@ impl Receives {
             return;
         }
         let mut lists = Vec::new();
-        for (list, indicated) in self.lent.take() {
+        for (list, indicated, origin) in self.lent.take() {
             k.unpin(list.addr());
-            require(k, frame(k, list) == indicated, "a receive changed before NDIS returned it");
+            if frame(k, list) != indicated {
+                k.cite("indicated at", &origin);
+                broken(k, "a receive changed before NDIS returned it");
+            }
             lists.push(list);
         }
         let turn = k.random(0..lists.len());
@@ -82,7 +85,7 @@ fn frame(k: &Kernel, list: *mut NET_BUFFER_LIST) -> Vec<u8> {
     data(k, &buffer)
 }
 
-pub(super) fn NdisMIndicateReceiveNetBufferLists(
+fn NdisMIndicateReceiveNetBufferLists(
     k: &Kernel,
     handle: NDIS_HANDLE,
     first: *mut NET_BUFFER_LIST,
@@ -100,15 +103,15 @@ pub(super) fn NdisMIndicateReceiveNetBufferLists(
     let lists = chain(k, first);
     require(k, lists.len() == count as usize, "NumberOfNetBufferLists is not the chain's length");
 
-    let receives = &miniport.receives;
+    let (receives, origin) = (&miniport.receives, k.origin());
     for list in lists {
         require(k, k.read(list).SourceHandle == handle, "a receive has a wrong SourceHandle");
-        let owned = receives.lent.borrow().iter().all(|&(lent, _)| lent != list);
+        let owned = receives.lent.borrow().iter().all(|&(lent, ..)| lent != list);
         require(k, owned, "a receive was indicated again before NDIS returned it");
         let bytes = frame(k, list);
         if flags & NDIS_RECEIVE_FLAGS_RESOURCES == 0 {
             k.pin(list.addr(), "a receive that NDIS has not returned");
-            receives.lent.borrow_mut().push((list, bytes.clone()));
+            receives.lent.borrow_mut().push((list, bytes.clone(), origin.clone()));
         }
         let mut frames = receives.frames.borrow_mut();
         if frames.len() == BACKLOG {

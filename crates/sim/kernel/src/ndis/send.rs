@@ -31,7 +31,7 @@ pub(super) const EXPORTS: &[Export] = exports![NdisMSendNetBufferListsComplete];
 
 const KIND: &str = "part of a send";
 const ETHERNET_HEADER: usize = 14;
-/// The limit of Driver Verifier's rule NdisTimedDataHang, the stricter of its two for sends.
+/// Driver Verifier allows this between completions (NdisTimedDataHang), and 30 s for each send.
 const COMPLETION_LIMIT: Duration = Duration::from_secs(22);
 /// The most threads that send at once.
 const LANES: usize = 4;
@@ -186,6 +186,7 @@ fn watch(k: &Kernel, miniport: Rc<Miniport>) {
     match due {
         Some(due) if due <= k.now() => {
             let name = &miniport.name;
+            k.cite_routine("given to", miniport.driver.handlers.SendNetBufferListsHandler);
             k.violation(format_args!("{name} has kept a send for {COMPLETION_LIMIT:?}"))
         }
         Some(due) => _ = k.schedule(due, |k| watch(k, miniport)),
@@ -288,7 +289,7 @@ impl Frame {
     }
 }
 
-pub(super) fn NdisMSendNetBufferListsComplete(
+fn NdisMSendNetBufferListsComplete(
     k: &Kernel,
     handle: NDIS_HANDLE,
     first: *mut NET_BUFFER_LIST,

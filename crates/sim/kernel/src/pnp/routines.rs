@@ -16,7 +16,7 @@ use crate::{
 
 ribs_wdk_abi::constants! {
     pub(super) u32: PLUGPLAY_REGKEY_DEVICE, PLUGPLAY_REGKEY_DRIVER;
-    i32: STATUS_INVALID_DEVICE_REQUEST, STATUS_OBJECT_NAME_NOT_FOUND;
+    i32: STATUS_OBJECT_NAME_NOT_FOUND;
 }
 
 pub(super) const EXPORTS: &[Export] =
@@ -56,7 +56,7 @@ pub(super) fn IoOpenDeviceRegistryKey(
     access: u32,
     handle: *mut HANDLE,
 ) -> NTSTATUS {
-    let Some(node) = Node::find(k, pdo) else { return STATUS_INVALID_DEVICE_REQUEST };
+    let Some(node) = Node::find(k, pdo) else { return STATUS_INVALID_PARAMETER };
     let key = match kind {
         PLUGPLAY_REGKEY_DEVICE => Some(node.identity.hardware_key()),
         PLUGPLAY_REGKEY_DRIVER => node.software_key(k),

@@ -5,9 +5,9 @@ mod setting;
 pub(crate) mod tests;
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     cmp::Reverse,
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     rc::Rc,
 };
 
@@ -41,8 +41,8 @@ pub(crate) struct Installation {
     package: Rc<Package>,
     pub model: Model,
     pub software_key: Key,
-    /// How many of the machine's settings the device has been given.
-    settings_applied: Cell<usize>,
+    /// The indices of the machine's settings that the device has been given.
+    settings_applied: RefCell<BTreeSet<usize>>,
 }
 
 /// Gives the store's copy, of which it keeps one however often a package is added.
@@ -84,9 +84,13 @@ pub(crate) fn installation(k: &Kernel, device: &Identity) -> Option<Rc<Installat
 pub(crate) fn configure(k: &Kernel, device: &Identity) -> Option<Vec<String>> {
     let installation = installation(k, device).or_else(|| install(k, device))?;
     let (install, hardware_key) = (&installation.model.install, device.hardware_key());
-    let settings = k.setup.settings.borrow();
-    for setting in &settings[installation.settings_applied.replace(settings.len())..] {
-        setting.apply(&mut k.hive(), install, &hardware_key, &installation.software_key);
+    let mut applied = installation.settings_applied.borrow_mut();
+    for (index, setting) in k.setup.settings.borrow().iter().enumerate() {
+        if !applied.contains(&index)
+            && setting.apply(&mut k.hive(), install, &hardware_key, &installation.software_key)
+        {
+            applied.insert(index);
+        }
     }
     let filters = |position, list| {
         let listed = k.hive().get(&hardware_key, list).and_then(|value| value.as_strings());

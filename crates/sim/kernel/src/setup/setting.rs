@@ -75,19 +75,29 @@ impl Setting {
         })
     }
 
-    pub(super) fn apply(&self, hive: &mut Hive, install: &Install, hardware: &Key, software: &Key) {
+    /// Tells whether `install` has such a setting.
+    pub(super) fn apply(
+        &self,
+        hive: &mut Hive,
+        install: &Install,
+        hardware: &Key,
+        software: &Key,
+    ) -> bool {
+        let mut is_known = false;
         for (key, entries) in [(hardware, &install.hardware_key), (software, &install.software_key)]
         {
             for Place { subkey, value } in self.places(entries) {
                 value.into_iter().for_each(|value| hive.set(&key.join(subkey), &self.name, value));
+                is_known = true;
             }
         }
+        is_known
     }
 }
 
 impl Machine {
-    /// Overrides a setting of the installed packages, once for each device, when it next gets its
-    /// drivers. A running device must be disabled and enabled.
+    /// Overrides a setting of the installed packages, once for each device, when it next gets
+    /// drivers that have it. A running device must be disabled and enabled.
     pub fn set(&self, setting: &Setting) -> Result<(), SettingError> {
         let store = self.kernel.setup.store.borrow();
         let installs =

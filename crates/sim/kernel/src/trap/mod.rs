@@ -36,6 +36,12 @@ enum Cause {
     Overtime,
 }
 
+#[derive(Clone, Copy)]
+enum Access {
+    Call,
+    Data,
+}
+
 /// The interrupted state, which `signal::trampoline` restores in this order.
 #[repr(C)]
 struct Trap {
@@ -112,16 +118,24 @@ impl Kernel {
         let rip = self.read(site.rsp as *const usize);
         let caller = Site { rip, rsp: site.rsp + size_of::<usize>(), ..site };
         self.thread().push(Frame::Export { name: "(no code)", site: caller });
-        self.access_violation("a call to", site.rip)
+        self.access_violation(Access::Call, site.rip)
     }
 
-    fn access_violation(&self, access: &str, address: usize) -> ! {
+    fn access_violation(&self, kind: Access, address: usize) -> ! {
+        let (access, forbidden) = match kind {
+            Access::Call => ("a call to", ATTEMPTED_EXECUTE_OF_NOEXECUTE_MEMORY),
+            Access::Data => ("an access to", ATTEMPTED_WRITE_TO_READONLY_MEMORY),
+        };
         self.check_unmapped_registers(address);
-        if let Some(block) = self.freed_block(address) {
+        if let Some(block) = self.nearest_block(address) {
             self.cite_block(&block);
             let offset = address.wrapping_sub(block.address).cast_signed();
-            let rule = format!("{access} offset {offset} of {block} that was freed");
-            self.bug_check(DRIVER_PAGE_FAULT_IN_FREED_SPECIAL_POOL, rule);
+            let (code, problem) = match kind {
+                _ if block.freed => (DRIVER_PAGE_FAULT_IN_FREED_SPECIAL_POOL, " that was freed"),
+                Access::Call => (forbidden, ", which is no code"),
+                Access::Data => (DRIVER_PAGE_FAULT_BEYOND_END_OF_ALLOCATION, ", past its end"),
+            };
+            self.bug_check(code, format_args!("{access} offset {offset} of {block}{problem}"));
         }
         let id = self.image_at(address);
         let image = self.image(id);
@@ -130,10 +144,11 @@ impl Kernel {
             let rule = format!("{access} {name}+{offset:#x}, which has been unloaded");
             self.bug_check(DRIVER_UNLOADED_WITHOUT_CANCELLING_PENDING_OPERATIONS, rule);
         }
+        if image.size() != 0 {
+            let rule = format!("{access} {name}+{offset:#x}, which its section forbids");
+            self.bug_check(forbidden, rule);
+        }
         let rule = match crate::mm::poison(address) {
-            _ if image.size() != 0 => {
-                format!("{access} {name}+{offset:#x}, which its section forbids")
-            }
             Some(origin) => format!("{access} {address:#x}, a pointer read from {origin} pool"),
             None => format!("{access} {address:#x}, where nothing is mapped"),
         };
@@ -147,6 +162,9 @@ impl Kernel {
         let bytes = unsafe { slice::from_raw_parts(trap.rip as *const u8, MAX_INSTRUCTION) };
         let instruction = Decoder::with_ip(64, bytes, trap.rip, DecoderOptions::NONE).decode();
         let (first, second) = (instruction.op0_register(), instruction.op1_register());
+        let is_string = instruction
+            .op_kinds()
+            .any(|kind| matches!(kind, OpKind::MemorySegRSI | OpKind::MemoryESRDI));
         match (instruction.code(), trap.address(&instruction)) {
             (Code::Mov_r64_cr, _) if second == Register::CR8 => trap.set(first, self.irql().into()),
             (Code::Mov_cr_r64, _) if first == Register::CR8 => {
@@ -162,7 +180,10 @@ impl Kernel {
             }
             (_, Some(address)) => self.access(trap, &instruction, address as usize),
             (Code::Call_rm64 | Code::Jmp_rm64, None) if first.is_gpr() => {
-                self.access_violation("a call to", trap.get(first) as usize)
+                self.access_violation(Access::Call, trap.get(first) as usize)
+            }
+            (_, None) if is_string && !self.is_register(signal::fault_address()) => {
+                self.access_violation(Access::Data, signal::fault_address())
             }
             (_, None) => {
                 let rule = format!("the instruction {:?} faulted", instruction.mnemonic());
@@ -178,10 +199,9 @@ impl Kernel {
         let clock = self.shared_data(address as u64).filter(|_| !store);
         if clock.is_none() && !self.is_register(address) {
             let indirect = matches!(mnemonic, Mnemonic::Call | Mnemonic::Jmp);
-            let target = self.block(address).map(|_| self.read(address as *const usize));
-            match target.filter(|_| indirect) {
-                Some(target) => self.access_violation("a call to", target),
-                None => self.access_violation("an access to", address),
+            match self.block(address).filter(|_| indirect) {
+                Some(_) => self.access_violation(Access::Call, self.read(address as *const usize)),
+                None => self.access_violation(Access::Data, address),
             }
         }
         let mut bytes = [0; 8];

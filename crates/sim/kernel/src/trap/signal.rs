@@ -46,6 +46,7 @@ thread_local! {
     static SILENCE: Cell<u32> = const { Cell::new(0) };
     /// Whether the single steps have reached the driver that they began for.
     static HAS_ARRIVED: Cell<bool> = const { Cell::new(false) };
+    static FAULT_ADDRESS: Cell<usize> = const { Cell::new(0) };
 }
 
 /// What a host thread needs to run drivers. The standard library has given it a signal stack.
@@ -118,6 +119,11 @@ pub(crate) fn single_step() {
     unsafe { asm!("pushfq", "or qword ptr [rsp], {}", "popfq", const TRAP_FLAG) };
 }
 
+/// The address that Linux gave for the last trap.
+pub(super) fn fault_address() -> usize {
+    FAULT_ADDRESS.get()
+}
+
 /// Takes one single step, and tells whether the driver may go on.
 fn step(k: &Kernel, saved: &mut [libc::greg_t; 23]) -> bool {
     let in_driver = k.image_at(saved[libc::REG_RIP as usize] as usize) != ImageId::HOST;
@@ -161,6 +167,7 @@ extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut
             SIGSEGV if address.addr() == saved[libc::REG_RIP as usize] as usize => Cause::Fetch,
             _ => Cause::Fault,
         };
+        FAULT_ADDRESS.set(address.addr());
         redirect(thread, cause, saved);
         Some(())
     });

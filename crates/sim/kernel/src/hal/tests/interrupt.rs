@@ -133,7 +133,7 @@ fn misuse_of_interrupts_stops() {
         connection.Version = CONNECT_MESSAGE_BASED;
         nt!(IoDisconnectInterruptEx(&connection));
     });
-    assert_stops(BAD_POOL_CALLER, "expected interrupt message table", wrong_version);
+    assert_stops(PNP_DETECTED_FATAL_ERROR, "another Version", wrong_version);
     let stopped = connected(|k, driver, _| {
         nt!(MmUnmapIoSpace(driver.card.registers, BAR_SIZE));
         driver.card.slot.release_resources(k);
