@@ -14,6 +14,7 @@ use ribs_package::Package;
 use ribs_sim::{Card, MachineId, Options, StackId, World};
 use ribs_sim_fabric::Topology;
 use ribs_sim_hca::Model;
+use ribs_sim_kernel::Machine;
 
 pub const ADDRESSES: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192, 0, 2, 2)];
 pub const IPV6_ADDRESSES: [Ipv6Addr; 2] = [
@@ -58,6 +59,13 @@ pub fn world(models: &[Model], options: Options) -> World {
 pub fn traced(world: &World, source: &str, words: &[&str]) -> bool {
     let mut entries = world.trace.since(0).into_iter().filter(|entry| entry.source == source);
     words.iter().all(|words| entries.any(|entry| entry.text.contains(words)))
+}
+
+/// The lines in the event log from services whose names start with `source`.
+pub fn logged(machine: &Machine, source: &str) -> Vec<String> {
+    let entries = machine.event_log().into_iter().filter(|entry| entry.source.starts_with(source));
+    let text: String = entries.map(|entry| entry.strings.concat() + "\n").collect();
+    text.replace("…\n…", "").lines().map(String::from).collect()
 }
 
 /// Two machines on one switch: `alpha` with the two-port card, `beta` with the one-port card.

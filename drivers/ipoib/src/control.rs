@@ -25,6 +25,10 @@ use crate::{
 /// Of requests about the broadcast group. No other request has it.
 pub const BROADCAST_TOKEN: u64 = u64::MAX;
 
+/// A port is without a link, and then without a subnet manager, at every start. It is worth a warning
+/// only if that lasts this long.
+const GRACE: Duration = Duration::from_secs(20);
+
 /// Where on the fabric the port is.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Place {
@@ -60,6 +64,8 @@ pub struct Control {
     endpoint: Option<Endpoint>,
     /// What the data path, NDIS and the log were last told.
     reported: Option<Result<(Group, Place), Outage>>,
+    /// When the reported outage will have used up its grace.
+    warning_due: Option<Duration>,
     watchdog: Watchdog,
     /// NDIS may think that the link is up.
     seems_up: bool,
@@ -86,6 +92,7 @@ impl Control {
             place: Place::default(),
             endpoint: None,
             reported: None,
+            warning_due: None,
             watchdog: Watchdog::default(),
             seems_up: false,
         }
@@ -98,7 +105,8 @@ impl Control {
             self.destroy_queues(passive);
             self.port.with(|state, _| state.client.as_ref().map(|it| it.cancel(BROADCAST_TOKEN)));
             self.link.port_changed(Err(Outage::NoLink), false);
-            self.reported = None;
+            // After a sleep NDIS knows nothing of the link.
+            (self.reported, self.seems_up) = (None, true);
         }
         drop(self.port.with(|state, _| state.client.take()));
     }
@@ -134,14 +142,28 @@ impl Control {
                 continue;
             }
             self.ask(now);
+            self.warn_of_outage(now);
             let watch = self.endpoint.as_ref().map(|_| self.watchdog.deadline());
             let groups = self.tend_groups(passive, now);
-            match [self.link.deadline(), watch, groups].into_iter().flatten().min() {
+            match [self.link.deadline(), self.warning_due, watch, groups]
+                .into_iter()
+                .flatten()
+                .min()
+            {
                 Some(deadline) => {
                     _ = self.port.wake.wait_for(passive, deadline.saturating_sub(now))
                 }
                 None => self.port.wake.wait(passive),
             }
+        }
+    }
+
+    #[inline(never)]
+    fn warn_of_outage(&mut self, now: Duration) {
+        if let (Some(_), Some(Err(outage))) =
+            (self.warning_due.take_if(|due| *due <= now), self.reported)
+        {
+            warn!("port {} ({}): still disconnected: {outage}", self.edge.port(), self.mac);
         }
     }
 
@@ -249,6 +271,8 @@ impl Control {
             return Ok(());
         }
         let (number, mac, mgid) = (self.edge.port(), self.mac, self.mgid);
+        let is_usual = matches!(state, Err(Outage::NoLink | Outage::NoSubnetManager));
+        self.warning_due = is_usual.then(|| time::now().saturating_add(GRACE));
         match state {
             Ok((group, Place { port, .. })) => {
                 let qpn = self.bring_up(passive, &group)?;

@@ -124,6 +124,9 @@ impl Miniport for Ipoib {
 
     fn set_power(&self, passive: &Passive, on: bool) {
         self.port.set_power(passive, on);
+        if !on {
+            self.port.adapter().indicate_unknown_link();
+        }
     }
 
     fn stop(&self, _: &Passive) {

@@ -80,8 +80,10 @@ struct Queue {
     posted: usize,
     depth: usize,
     max_segments: usize,
-    /// It has had something posted, and nothing retired, since the last look for stalls.
-    watched: bool,
+    /// How many of those were posted before the last look for stalls.
+    overdue: usize,
+    /// Its pace at that look.
+    last_pace: Pace,
     pace: Pace,
 }
 
@@ -123,7 +125,8 @@ impl Queue {
             posted: 0,
             depth,
             max_segments,
-            watched: false,
+            overdue: 0,
+            last_pace: Pace::Moving,
             pace: Pace::Moving,
         })
     }
@@ -190,10 +193,14 @@ impl Ring {
         self.slots.get_mut(usize::from(*self.queues.get(usize::from(queue))?.slots.back()?))
     }
 
-    /// Whether the HCA has sat on a packet of this queue since the last call.
+    /// Whether the HCA has sat on a packet of this queue since the last call, or the queue was stuck
+    /// both then and now.
     pub fn has_stalled(&mut self, queue: u16) -> bool {
         let queue = self.queues.get_mut(usize::from(queue));
-        queue.is_some_and(|it| mem::replace(&mut it.watched, it.posted > 0))
+        queue.is_some_and(|it| {
+            let paces = [mem::replace(&mut it.last_pace, it.pace), it.pace];
+            mem::replace(&mut it.overdue, it.posted) > 0 || paces == [Pace::Stuck; 2]
+        })
     }
 
     /// Whether the HCA has any packet.
@@ -424,7 +431,7 @@ impl Ring {
     pub fn retire(&mut self, number: u16) -> Option<&mut Slot> {
         let queue = self.queues.get_mut(usize::from(number))?;
         queue.posted = queue.posted.checked_sub(1)?;
-        (queue.watched, queue.pace) = (false, Pace::Moving);
+        (queue.overdue, queue.pace) = (queue.overdue.saturating_sub(1), Pace::Moving);
         let index = queue.slots.pop_front()?;
         self.free.push_back(index);
         let slot = self.slots.get_mut(usize::from(index))?;

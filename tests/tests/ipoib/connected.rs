@@ -260,6 +260,20 @@ fn a_card_may_be_pulled_or_lost_in_the_midst_of_traffic() -> Result<()> {
 }
 
 #[test]
+fn a_peer_that_takes_a_packet_now_and_then_holds_no_send_for_long() -> Result<()> {
+    on_both_hcas(|mut rig| {
+        rig.meddle(|seen| match seen.kind {
+            Kind::Connected => Verdict::Delay(Duration::from_secs(1)),
+            _ => Verdict::Pass,
+        });
+        let sent = rig.adapter(ALPHA).send(rig.packets(2000, 300));
+        rig.world().run_for(Duration::from_secs(21))?;
+        assert!(sent.iter().all(|send| send.status().is_some()));
+        rig.world().unload()
+    })
+}
+
+#[test]
 fn a_stuck_connection_is_overtaken_and_loses_nothing() -> Result<()> {
     on_both_hcas(|mut rig| {
         rig.meddle(|seen| match seen.kind {

@@ -63,10 +63,11 @@ fn a_missing_manager_is_told_from_a_missing_cable() -> Result<()> {
     let card = rig.0.cards[BETA].guid;
     for (plugged, words) in [(false, "check the cable"), (true, "no subnet manager")] {
         rig.world().run_for(MINUTE)?;
-        let before = rig.logged(BETA, words);
+        let before = ribs_tests::logged(&rig.0.world[rig.0.machines[BETA]], "").len();
         rig.world().fabric.set_plugged(card, 1, plugged);
         rig.world().run_for(MINUTE)?;
-        assert_eq!(rig.logged(BETA, words), before + 1, "{words}");
+        let log = ribs_tests::logged(&rig.0.world[rig.0.machines[BETA]], "").split_off(before);
+        assert!(matches!(&log[..], [line] if line.contains(words)), "{words}: {log:#?}");
     }
     rig.world().unload()
 }

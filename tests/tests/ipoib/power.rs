@@ -53,7 +53,7 @@ fn a_running_adapter_that_loses_power_refuses_sends_and_joins_again() -> Result<
     let (card, joins) = (rig.0.cards[ALPHA].guid, rig.logged(ALPHA, "joined"));
     rig.world().fabric.set_plugged(card, 1, true);
     rig.world().run_for(Duration::from_secs(15))?;
-    assert_eq!((rig.logged(ALPHA, "joined"), rig.adapter(ALPHA).link().connected), (joins, true));
+    assert_eq!((rig.logged(ALPHA, "joined"), rig.adapter(ALPHA).link().connected), (joins, false));
 
     rig.set(ALPHA, "OID_PNP_SET_POWER", &state("NdisDeviceStateD0"))?;
     rig.world().run_for(MOMENT)?;

@@ -89,7 +89,7 @@ fn a_router_is_found(site: &mut Site, host: Host) {
     let router = site.world().stack(host.stack).router().unwrap();
     site.ribs_pings(host, router, 32);
     // The advertisement's link address, which dnsmasq pads wrongly, was understood.
-    assert!(!traced(site.world(), "alpha", &["a path query failed"]));
+    assert!(!traced(site.world(), "alpha", &["cannot find the path"]));
     site.run(&format!("ping -c 1 -w 60 {made}; grep 'RTR-SOLICIT.*{PORT_GUID}' log"));
 }
 

@@ -15,10 +15,9 @@ use ribs_infinihost::{
 use ribs_sim::Options;
 use ribs_sim_hca::{CommandFault, Config, Faults, Model};
 use ribs_sim_kernel::{DeviceError, Machine, Task};
-use ribs_tests::client::Lab;
+use ribs_tests::{client::Lab, logged};
 
 use self::bench::{ALPHA, BETA, Bench, MINUTE, SECOND};
-use crate::rig::logged;
 
 type Inject = fn(&mut Faults);
 
@@ -117,6 +116,7 @@ fn a_failed_card_is_reset_and_its_clients_reconnect() -> Result<()> {
             let (log, expected) = (bench.news(), format!("resetting the card: {cause}"));
             assert!(matches!(&log[..], [line] if line.starts_with(&expected)), "{cause}: {log:#?}");
         }
+        assert_eq!(logged(bench.machine(), "").len(), cases.len(), "no other driver repeats it");
         bench.unload()?;
     }
     Ok(())
@@ -146,6 +146,41 @@ fn late_commands_and_lost_or_spurious_interrupts_cost_no_reset() -> Result<()> {
         assert!(matches!(&log[..], [line] if line.starts_with(&expected)), "{log:#?}");
         assert_eq!((counters.lost_interrupts, counters.spurious_interrupts), (26, 200));
         assert_eq!((counters.faulted_commands.len(), counters.resets), (1, 1));
+        bench.unload()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_card_that_is_busy_with_traffic_may_take_long_over_a_command() -> Result<()> {
+    let mut bench = Bench::new(BETA, 6, 2, &["CmEnabled=1"])?;
+    let probe = bench.probe();
+    bench.run_for(5 * MINUTE / 2)?;
+    probe.inject(|faults| faults.nth_command = Some((0, CommandFault::Stall(30 * SECOND))));
+    let start = bench.now();
+    // The traffic has a connection made.
+    while probe.counters().faulted_commands.is_empty() {
+        bench.run_with_traffic(SECOND, |_| false)?;
+    }
+    while bench.now() - start < 40 * SECOND {
+        bench.broadcast();
+        bench.run_for(SECOND)?;
+    }
+    bench.assert_works()?;
+    assert_eq!((bench.news(), probe.counters().resets), (vec![], 1));
+    bench.unload()
+}
+
+#[test]
+fn a_card_that_is_late_from_its_reset_gets_its_configuration_back() -> Result<()> {
+    for messages in [0, 2] {
+        let mut bench = Bench::new(BETA, 7, messages, &[])?;
+        bench.probe().inject(|faults| faults.slow_reset = 15 * SECOND);
+        bench.probe().inject(CATASTROPHE);
+        bench.recover()?;
+        let gone =
+            "cannot restart the card: the card does not answer: its registers read as all ones";
+        assert_eq!(bench.news(), [RESET_FOR_CATASTROPHE, gone]);
         bench.unload()?;
     }
     Ok(())
@@ -245,7 +280,10 @@ fn recovery_gives_way_to_a_stop_a_sleep_or_a_removal_at_any_moment() -> Result<(
     for (kind, action) in actions.into_iter().enumerate() {
         for (seed, moment) in (0..).zip(moments) {
             let mut bench = Bench::new(BETA, seed, seed as u16 % 3, &[])?;
-            bench.detach()?;
+            // A client keeps its objects over a sleep, but not over the others.
+            if kind != 1 {
+                bench.detach()?;
+            }
             let probe = bench.probe();
             probe.inject(CATASTROPHE);
             probe.inject(|it| it.nth_command = (moment > 5000).then_some((9, CommandFault::Hang)));

@@ -7,7 +7,7 @@ use ribs_package::Package;
 use ribs_sim::{MachineId, Options, StackId, World};
 use ribs_sim_hca::Model;
 use ribs_sim_kernel::{DeviceError, DeviceState, DmaMode, Machine, Task};
-use ribs_tests::{ADDRESSES, packages, traced, world};
+use ribs_tests::{ADDRESSES, logged, packages, traced, world};
 
 use crate::client::Client;
 
@@ -23,13 +23,6 @@ pub enum Kind {
     Lx,
     /// The software HCA, whose ports talk to each other.
     Soft,
-}
-
-/// The lines in the event log from services whose names start with `source`.
-pub fn logged(machine: &Machine, source: &str) -> Vec<String> {
-    let entries = machine.event_log().into_iter().filter(|entry| entry.source.starts_with(source));
-    let text: String = entries.map(|entry| entry.strings.concat() + "\n").collect();
-    text.replace("…\n…", "").lines().map(String::from).collect()
 }
 
 /// Runs `test` on both HCAs, under several schedules and with both kinds of DMA and of interrupt.

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use ibbus::Status;
 use ribs_sim_kernel::{CallSite, DeviceState, Machine, Trigger};
-use ribs_tests::ADDRESSES;
+use ribs_tests::{ADDRESSES, logged};
 
 use crate::rig::*;
 
@@ -98,18 +98,30 @@ const IPOIB_CONNECTION: Phase = Phase {
     survivors: usize::MAX,
 };
 
+fn hibernate(rig: &mut Rig, halts: bool) -> Result<()> {
+    rig.revive()?;
+    let adapters = ["ib0", "ib1"].into_iter().filter_map(|name| rig.alpha().adapter(name));
+    adapters.for_each(|adapter| adapter.halt_on_suspend(halts));
+    rig.run(Machine::hibernate)??;
+    rig.world.run_for(MINUTE)
+}
+
 const RESUME: Phase = Phase {
     name: "resume",
-    prepare: |rig| {
-        rig.revive()?;
-        rig.run(Machine::hibernate)??;
-        rig.world.run_for(MINUTE)
-    },
+    prepare: |rig| hibernate(rig, false),
     run: |rig, fault| {
         rig.alpha().wake();
         rig.await_links_or(|| fault.site().is_some())
     },
+    survivors: usize::MAX,
+};
+
+/// An adapter that NDIS has halted starts anew, and may fail as at any start.
+const RESUME_AFTER_HALT: Phase = Phase {
+    name: "resume after a halt",
+    prepare: |rig| hibernate(rig, true),
     survivors: 1,
+    ..RESUME
 };
 
 /// Fails each allocation and mapping of a phase. Every trial begins where the last ended, and so
@@ -244,6 +256,11 @@ macro_rules! on_each_hca {
             }
         }
     )+};
+}
+
+#[test]
+fn each_allocation_of_resume_after_a_halt_fails() -> Result<()> {
+    fail_each_allocation(Kind::Soft, &RESUME_AFTER_HALT, 100)
 }
 
 on_each_hca! {

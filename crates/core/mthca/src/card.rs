@@ -51,7 +51,7 @@ impl<P: Platform> Card<P> {
     #[inline(never)]
     pub fn start(chip: Arc<Chip<P>>, passive: &Passive, model: &Model) -> Result<Arc<Self>> {
         let registers = Registers::map(&*chip.platform, passive)?;
-        registers.reset(&chip.platform, passive)?;
+        registers.reset(&chip, passive)?;
         let mut resources = Resources::new(Commands::new(chip, registers, passive)?)?;
         resources.commands.chip.allow_dma();
         let started = resources.transact(passive, |transaction| {

@@ -1,5 +1,6 @@
 //! Whether the card may still be used, and what it may speak of.
 
+use alloc::boxed::Box;
 use core::{
     mem,
     sync::atomic::{AtomicBool, Ordering},
@@ -13,18 +14,19 @@ use triomphe::Arc;
 
 use crate::{Error, Platform, Result, hash, pci, platform::Threads, profile::Pool};
 
-/// What passes between a [`crate::Keeper`] and each life of its card.
-pub struct Alarm<P: Platform> {
+/// What a [`crate::Keeper`] shares with each life of its card.
+pub struct Lasting<P: Platform> {
     /// Wakes the keeper's thread.
     pub wake: P::Signal,
     /// Set while the device is being stopped, which a start-up must not hold up.
     pub give_way: AtomicBool,
+    pub configuration: P::Mutex<Box<pci::Configuration>>,
 }
 
 /// The card from one reset until it is halted.
 pub struct Chip<P: Platform> {
     pub platform: Arc<P>,
-    alarm: Arc<Alarm<P>>,
+    pub lasting: Arc<Lasting<P>>,
     /// Why the card was halted, if it failed. The two flags and the PCI command register change
     /// under this lock.
     cause: P::SpinLock<Option<Error>>,
@@ -44,10 +46,10 @@ enum Reply {
 }
 
 impl<P: Platform> Chip<P> {
-    pub fn new(platform: Arc<P>, alarm: Arc<Alarm<P>>) -> Result<Self> {
+    pub fn new(platform: Arc<P>, lasting: Arc<Lasting<P>>) -> Result<Self> {
         Ok(Self {
             platform,
-            alarm,
+            lasting,
             cause: P::spin_lock(None),
             alive: AtomicBool::new(true),
             in_service: AtomicBool::new(false),
@@ -87,7 +89,7 @@ impl<P: Platform> Chip<P> {
     pub fn is_wanted(&self) -> Result {
         if !self.is_alive() {
             Err(Status::LOST.into())
-        } else if !self.is_in_service() && self.alarm.give_way.load(Ordering::Acquire) {
+        } else if !self.is_in_service() && self.lasting.give_way.load(Ordering::Acquire) {
             Err(Status::CANCELLED.into())
         } else {
             Ok(())
@@ -142,7 +144,7 @@ impl<P: Platform> Chip<P> {
             }
             self.report(EventKind::LOST, 0);
             P::raise(&self.replied);
-            P::raise(&self.alarm.wake);
+            P::raise(&self.lasting.wake);
         });
     }
 

@@ -276,6 +276,10 @@ impl<P: Platform> Events<P> {
             EventType::WQ_ACCESS_VIOLATION => {
                 (EventKind::QP_ACCESS_ERROR, failed_qp("its peer had no right to the memory")?)
             }
+            // These come in the ordinary course of a connection, and may trail its QP's end.
+            EventType::COMMUNICATION_ESTABLISHED | EventType::SRQ_LAST_WQE if qp().is_err() => {
+                return Ok(());
+            }
             EventType::COMMUNICATION_ESTABLISHED => (EventKind::COMMUNICATION_ESTABLISHED, qp()?),
             EventType::SRQ_LAST_WQE => (EventKind::LAST_WQE_REACHED, qp()?),
             EventType::SRQ_LIMIT => (EventKind::SRQ_LIMIT_REACHED, srq()?),

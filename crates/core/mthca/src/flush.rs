@@ -12,7 +12,7 @@ use ribs_infinihost::{
 };
 
 use crate::{
-    Platform, Result,
+    Error, Platform, Result,
     cmd::Command,
     hash,
     transaction::{Claim, Transaction},
@@ -71,13 +71,19 @@ impl<P: Platform> Transaction<'_, P> {
         self.claim(Claim::Receives(qpn))
     }
 
-    /// Another transition to Error makes the card read a QP's record again.
+    /// Another transition to Error makes the card read a QP's record again. That is our own reading,
+    /// so a refusal is no failure of the card.
     #[inline(never)]
     pub fn flush_late_receives(&mut self) -> Result {
         while let Some(qpn) = self.resources.flushes.next_late() {
             let context = QpContext::ZERO.with_state(QpState::ERROR).with_local_qpn(qpn);
             let parameters = QpParams::ZERO.with_context(context);
-            self.send(Command::new(Opcode::TO_ERR_QP, qpn), &parameters.0)?;
+            match self.send(Command::new(Opcode::TO_ERR_QP, qpn), &parameters.0) {
+                Err(cause @ Error::Refused { .. }) => {
+                    log::warn!("QP {qpn:#x} keeps receives: {cause}")
+                }
+                outcome => _ = outcome?,
+            }
         }
         Ok(())
     }

@@ -9,7 +9,9 @@ use core::{
 use ibbus::Passive;
 use triomphe::Arc;
 
-use crate::{Device, Error, IDLE, Platform, Result, chip::Alarm, life::Life, shared};
+use crate::{
+    Device, Error, IDLE, Platform, Result, chip::Lasting, life::Life, pci::Configuration, shared,
+};
 
 /// How often a working card is looked at.
 const PERIOD: Duration = Duration::from_secs(1);
@@ -28,7 +30,7 @@ pub struct Keeper<P: Platform> {
 
 struct Watch<P: Platform> {
     device: Arc<Device<P>>,
-    alarm: Arc<Alarm<P>>,
+    lasting: Arc<Lasting<P>>,
     /// Held while the card is looked at, started or stopped.
     duty: P::Mutex<Duty<P>>,
     closed: AtomicBool,
@@ -57,9 +59,10 @@ enum State<P: Platform> {
 impl<P: Platform> Keeper<P> {
     /// Brings the card up. If that fails, it is not tried again.
     pub fn start(device: Arc<Device<P>>, passive: &Passive) -> Result<Self> {
-        let alarm = shared(Alarm { wake: P::signal()?, give_way: AtomicBool::new(false) })?;
+        let (wake, configuration) = (P::signal()?, P::mutex(Configuration::new()?)?);
+        let lasting = shared(Lasting { wake, give_way: AtomicBool::new(false), configuration })?;
         let duty = P::mutex(Duty { state: State::Resting, attempts: 0, logged: None })?;
-        let watch = shared(Watch { device, alarm, duty, closed: AtomicBool::new(false) })?;
+        let watch = shared(Watch { device, lasting, duty, closed: AtomicBool::new(false) })?;
         let theirs = watch.clone();
         let keeper = Self { thread: P::spawn(passive, move |passive| theirs.run(passive))?, watch };
         let watch = &keeper.watch;
@@ -74,11 +77,11 @@ impl<P: Platform> Keeper<P> {
 
     /// Stops the card, or any attempt to rebuild it, and reports it lost unless it was already.
     pub fn suspend(&self, passive: &Passive) {
-        let Watch { alarm, duty, .. } = &*self.watch;
-        alarm.give_way.store(true, Ordering::Release);
+        let Watch { lasting, duty, .. } = &*self.watch;
+        lasting.give_way.store(true, Ordering::Release);
         P::with_mutex(passive, duty, |duty| {
             self.watch.take_down(passive, duty);
-            alarm.give_way.store(false, Ordering::Release);
+            lasting.give_way.store(false, Ordering::Release);
         });
     }
 
@@ -95,7 +98,7 @@ impl<P: Platform> Keeper<P> {
     pub fn stop(self, passive: &Passive) {
         self.suspend(passive);
         self.watch.closed.store(true, Ordering::Release);
-        P::raise(&self.watch.alarm.wake);
+        P::raise(&self.watch.lasting.wake);
         drop(self.thread);
     }
 
@@ -110,7 +113,7 @@ impl<P: Platform> Watch<P> {
     fn run(&self, passive: &Passive) {
         let mut rest = IDLE;
         loop {
-            self.device.platform.wait(passive, &self.alarm.wake, rest);
+            self.device.platform.wait(passive, &self.lasting.wake, rest);
             if self.closed.load(Ordering::Acquire) {
                 return;
             }
@@ -125,7 +128,7 @@ impl<P: Platform> Watch<P> {
     fn tend(&self, passive: &Passive) -> Duration {
         P::with_mutex(passive, &self.duty, |duty| {
             match &duty.state {
-                _ if self.alarm.give_way.load(Ordering::Acquire) => return IDLE,
+                _ if self.lasting.give_way.load(Ordering::Acquire) => return IDLE,
                 State::Up { life, since } if life.card.inspect(passive).is_err() => {
                     duty.logged = life.card.chip.cause();
                     if self.now().saturating_sub(*since) >= STEADY {
@@ -146,9 +149,9 @@ impl<P: Platform> Watch<P> {
     }
 
     fn bring_up(&self, passive: &Passive, duty: &mut Duty<P>) -> Result {
-        let life = Life::start(&self.device, passive, &self.alarm)?;
+        let life = Life::start(&self.device, passive, &self.lasting)?;
         duty.state = State::Up { life, since: self.now() };
-        P::raise(&self.alarm.wake);
+        P::raise(&self.lasting.wake);
         Ok(())
     }
 
@@ -161,14 +164,14 @@ impl<P: Platform> Watch<P> {
 
     fn attempt(&self, passive: &Passive, duty: &mut Duty<P>) {
         let Err(cause) = self.bring_up(passive, duty) else { return };
-        if self.alarm.give_way.load(Ordering::Acquire) {
+        if self.lasting.give_way.load(Ordering::Acquire) {
             return;
         }
         if duty.logged.replace(cause) != Some(cause) {
             log::error!("cannot restart the card: {cause}");
         }
         self.back_off(duty);
-        P::raise(&self.alarm.wake);
+        P::raise(&self.lasting.wake);
     }
 
     fn back_off(&self, duty: &mut Duty<P>) {

@@ -7,7 +7,7 @@ use triomphe::Arc;
 use crate::{
     Device, Error, Platform, Result,
     card::Card,
-    chip::{Alarm, Chip},
+    chip::{Chip, Lasting},
     pci::{self, Model},
     revocation::Revocations,
     self_test, shared,
@@ -24,9 +24,9 @@ pub struct Life<P: Platform> {
 impl<P: Platform> Life<P> {
     /// Resets the card, brings it up and tests it. Any earlier life must have been stopped, and if
     /// there was one, the card is reported restored.
-    pub fn start(device: &Device<P>, passive: &Passive, alarm: &Arc<Alarm<P>>) -> Result<Self> {
+    pub fn start(device: &Device<P>, passive: &Passive, lasting: &Arc<Lasting<P>>) -> Result<Self> {
         let model = pci::identify(&*device.platform)?;
-        let chip = shared(Chip::new(device.platform.clone(), alarm.clone())?)?;
+        let chip = shared(Chip::new(device.platform.clone(), lasting.clone())?)?;
         let started = Card::start(chip.clone(), passive, &model).and_then(|card| {
             let mut life = Self { card, connection: None, revoker: None };
             match life.test(passive).and_then(|()| life.serve(device, &model)) {

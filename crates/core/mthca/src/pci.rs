@@ -1,11 +1,12 @@
 //! Configuration space, and the reset that wipes it.
 
+use alloc::boxed::Box;
 use core::{ops::Range, time::Duration};
 
 use ibbus::Passive;
 use ribs_infinihost::{query::FirmwareVersion, regs};
 
-use crate::{Error, Platform, Result, chip::wait_until, platform::Pci};
+use crate::{Error, Platform, Result, boxed, chip::wait_until, platform::Pci};
 
 const COMMAND: u16 = 0x04;
 pub const BUS_MASTER: u16 = 1 << 2;
@@ -13,6 +14,8 @@ pub const INTX_DISABLE: u16 = 1 << 10;
 /// The part of the header that follows the identity, command and status registers.
 const HEADER: u16 = 0x0c;
 const HEADER_WORDS: usize = 13;
+const BAR_0: u16 = 0x10;
+const BAR_FLAGS: u32 = 0xf;
 const CAPABILITIES: u16 = 0x34;
 
 const EXPRESS: u8 = 0x10;
@@ -70,21 +73,49 @@ pub fn set_command(pci: &impl Pci, bits: u16, set: bool) {
     }
 }
 
-/// Resets the card, and gives it back its addresses and interrupts. DMA stays forbidden.
-#[inline(never)]
-pub fn reset<P: Platform>(platform: &P, passive: &Passive, registers: &P::Registers) -> Result {
-    identify(platform)?;
-    let (saved, mut table) = (Saved::read(platform)?, [0; MSI_X_WORDS]);
-    for (offset, word) in saved.table_offsets().zip(&mut table) {
-        *word = P::read32(registers, offset);
+/// What the system has programmed. It outlasts a reset, as the card may come back too late to be
+/// given it then.
+pub struct Configuration {
+    saved: Option<Saved>,
+    table: [u32; MSI_X_WORDS],
+}
+
+impl Configuration {
+    /// Out of line, as it is built on the stack.
+    #[inline(never)]
+    pub fn new() -> Result<Box<Self>> {
+        boxed(Self { saved: None, table: [0; _] })
     }
-    P::write32(registers, regs::RESET, regs::RESET_VALUE.to_be());
-    platform.pause(passive, Duration::from_millis(regs::RESET_MILLISECONDS));
-    if !wait_until(platform, passive, REBOOT_TIMEOUT, || identify(platform).is_ok()) {
-        return Err(Error::Gone);
+
+    /// Resets the card, and gives it back its addresses and interrupts. DMA stays forbidden.
+    #[inline(never)]
+    pub fn reset<P: Platform>(
+        &mut self,
+        platform: &P,
+        passive: &Passive,
+        registers: &P::Registers,
+    ) -> Result {
+        identify(platform)?;
+        let address = platform.read_config(BAR_0) & !BAR_FLAGS | platform.read_config(BAR_0 + 4);
+        let saved = if address == 0 {
+            let saved = self.saved.as_ref().ok_or(Error::Unusable("a BAR"))?;
+            saved.restore(platform, registers, &self.table);
+            saved
+        } else {
+            let saved = self.saved.insert(Saved::read(platform)?);
+            for (offset, word) in saved.table_offsets().zip(&mut self.table) {
+                *word = P::read32(registers, offset);
+            }
+            saved
+        };
+        P::write32(registers, regs::RESET, regs::RESET_VALUE.to_be());
+        platform.pause(passive, Duration::from_millis(regs::RESET_MILLISECONDS));
+        if !wait_until(platform, passive, REBOOT_TIMEOUT, || identify(platform).is_ok()) {
+            return Err(Error::Gone);
+        }
+        saved.restore(platform, registers, &self.table);
+        Ok(())
     }
-    saved.restore(platform, registers, &table);
-    Ok(())
 }
 
 fn find_capability(pci: &impl Pci, id: u8) -> Option<u16> {
@@ -95,7 +126,7 @@ fn find_capability(pci: &impl Pci, id: u8) -> Option<u16> {
     list.find(|&offset| pci.read_config(offset) as u8 == id)
 }
 
-/// What the system has programmed, but for the MSI-X table, which is too large to move about.
+/// All but the MSI-X table, which is too large to move about.
 struct Saved {
     command: u16,
     header: [u32; HEADER_WORDS],

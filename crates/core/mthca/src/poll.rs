@@ -75,6 +75,10 @@ impl<P: Platform> Poller<P> {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.ring.slot(self.consumed).entry().is_none()
+    }
+
     /// For entries that are expected to be all sends, or all receives.
     #[inline(never)]
     fn take<const SEND: bool>(&mut self, completions: &mut [Completion]) -> usize {

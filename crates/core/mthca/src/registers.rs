@@ -8,7 +8,7 @@ use ribs_infinihost::{
     regs::{self, CatastrophicError, CatastrophicKind},
 };
 
-use crate::{Error, Platform, Result, pci};
+use crate::{Error, Platform, Result, chip::Chip, pci};
 
 /// The most of the catastrophic error buffer that is read. Firmware has 16 words.
 const MAX_ERROR_WORDS: u32 = 64;
@@ -32,8 +32,10 @@ impl<P: Platform> Registers<P> {
         Ok(Self { bar, error_buffer: 0..0 })
     }
 
-    pub fn reset(&self, platform: &P, passive: &Passive) -> Result {
-        pci::reset(platform, passive, &self.bar)
+    pub fn reset(&self, chip: &Chip<P>, passive: &Passive) -> Result {
+        P::with_mutex(passive, &chip.lasting.configuration, |configuration| {
+            configuration.reset(&*chip.platform, passive, &self.bar)
+        })
     }
 
     /// Firmware gives register addresses as the card sees them, so only the low bits count.

@@ -4,9 +4,7 @@ use core::time::Duration;
 
 use ibbus::{
     Passive,
-    verbs::{
-        Arm, Completion, NewQp, QpCapacity, QpChange, QpKind, QpRequest, QpState, Receive, Segment,
-    },
+    verbs::{Arm, NewQp, QpCapacity, QpChange, QpKind, QpRequest, QpState, Receive, Segment},
 };
 use ribs_infinihost::cmd::{NOP_IMMEDIATE, Opcode};
 use triomphe::Arc;
@@ -32,7 +30,8 @@ pub fn interrupts<P: Platform>(card: &Card<P>, passive: &Passive) -> Result {
     })
 }
 
-/// Arms a CQ, which takes a doorbell, and checks that a flushed receive then makes it fire.
+/// Checks that arming a CQ that holds a flushed receive makes it fire. Only the doorbell can do that,
+/// whereas a completion that came later might find the arming in the doorbell record.
 #[inline(never)]
 pub fn doorbells<P: Platform>(card: &Arc<Card<P>>, passive: &Passive) -> Result {
     let (pd, ()) = Card::create(card, passive, |transaction| Ok((transaction.create_pd()?, ())))?;
@@ -65,7 +64,6 @@ fn with_cq<P: Platform>(
         inline_bytes: 0,
     };
     let request = QpRequest { kind: QpKind::UD, port: 1, capacity };
-    poller.arm(Arm::NEXT);
     let mut made = qp::create(passive, pd, [cq; 2], None, &request);
     let tested = match &mut made {
         Ok((qp, _)) => {
@@ -94,18 +92,24 @@ fn flush_a_receive<P: Platform>(passive: &Passive, new: &mut NewQp<Device<P>>) -
 
 #[inline(never)]
 fn await_event<P: Platform>(card: &Card<P>, passive: &Passive, poller: &mut Poller<P>) -> Result {
+    expect(card, passive, || !poller.is_empty(), Error::NoCompletion)?;
+    poller.arm(Arm::NEXT);
+    expect(card, passive, || poller.notifier.has_fired(), Error::NoDoorbell)
+}
+
+/// Waits for something, unless the card fails first.
+fn expect<P: Platform>(
+    card: &Card<P>,
+    passive: &Passive,
+    has_happened: impl Fn() -> bool,
+    otherwise: Error,
+) -> Result {
     let mut inspected = Ok(());
     let ended = wait_until(&*card.chip.platform, passive, PATIENCE, || {
-        poller.notifier.has_fired() || {
+        has_happened() || {
             inspected = card.inspect(passive);
             inspected.is_err()
         }
     });
-    if ended || poller.notifier.has_fired() {
-        inspected
-    } else if poller.poll(&mut [Completion::default()]) == 1 {
-        Err(Error::NoDoorbell)
-    } else {
-        Err(Error::NoCompletion)
-    }
+    if ended || has_happened() { inspected } else { Err(otherwise) }
 }

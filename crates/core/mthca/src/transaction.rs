@@ -94,7 +94,7 @@ impl<P: Platform> Resources<P> {
         let Commands { chip, registers, .. } = &self.commands;
         if !chip.is_alive() && !mem::replace(&mut self.was_reset, true) {
             self.uar.close(&*chip.platform, passive);
-            if let Err(cause) = registers.reset(&chip.platform, passive) {
+            if let Err(cause) = registers.reset(chip, passive) {
                 log::info!("not resetting the card: {cause}");
             }
         }

@@ -25,8 +25,9 @@ use crate::{
 
 const RECORD_SIZE: usize = doorbell::Record::SIZE;
 
-/// How long a queue that is ringing may hold up the end of a life.
-const RINGING_TIME: Duration = Duration::from_secs(1);
+/// How long a queue that is ringing may hold up the end of a life. Windows can starve its thread
+/// for 4 s.
+const RINGING_TIME: Duration = Duration::from_secs(10);
 
 /// One queue's way to the page of doorbells. It is closed before the card is reset or the page
 /// unmapped, although the queue may live on and be in use.
@@ -65,10 +66,13 @@ impl<P: Platform> Uar<P> {
 
     /// Unmaps the page. A queue whose thread does not finish ringing in time keeps it mapped.
     pub fn close(&mut self, platform: &P, passive: &Passive) {
-        wait_until(platform, passive, RINGING_TIME, || {
+        let is_closed = wait_until(platform, passive, RINGING_TIME, || {
             self.doorbells.retain(|it| it.0.try_lock().map(|mut page| page.take()).is_none());
             self.doorbells.is_empty()
         });
+        if !is_closed {
+            log::error!("a client's thread is stuck in the midst of ringing a doorbell");
+        }
         self.page = None;
     }
 }

@@ -169,6 +169,8 @@ impl Qp {
             }
             self.enter_error(parts.completions);
         }
+        // Sends that were posted since an error wait for the end of its flush.
+        has_reaped |= self.sends.is_flushing();
         self.flush(parts.completions);
         has_reaped
     }

@@ -130,7 +130,8 @@ impl Hca {
         self.note("reset");
         self.lose_state(host);
         self.pci = Pci::new(&self.config);
-        self.ready_at = self.clock.now() + RESET_TIME;
+        let delay = std::mem::take(&mut self.probe.faults_mut().slow_reset);
+        self.ready_at = self.clock.now() + RESET_TIME + delay;
     }
 
     fn lose_state(&mut self, host: &mut dyn Host) {

@@ -62,6 +62,8 @@ pub struct Faults {
     pub catastrophe: Option<CatastrophicKind>,
     /// Likewise, but with no event: only the error buffer shows it.
     pub silent_catastrophe: Option<CatastrophicKind>,
+    /// The next reset takes this much longer.
+    pub slow_reset: Duration,
     /// After this many more commands, the next one has this fault, once.
     pub nth_command: Option<(u32, CommandFault)>,
     /// So many of the next interrupts do not leave the card, although their EQs have fired.

@@ -15,7 +15,8 @@ ribs_wdk_abi::constants! {
         NDIS_MAC_OPTION_COPY_LOOKAHEAD_DATA, NDIS_MAC_OPTION_TRANSFERS_NOT_PEND,
         NDIS_MAC_OPTION_NO_LOOPBACK, NdisInterfacePNPBus, NdisMedium802_3,
         NdisPhysicalMediumInfiniband, NdisPauseFunctionsUnsupported, MediaConnectStateConnected,
-        MediaConnectStateDisconnected, MediaDuplexStateFull, NET_IF_ACCESS_BROADCAST,
+        MediaConnectStateDisconnected, MediaConnectStateUnknown, MediaDuplexStateFull,
+        NET_IF_ACCESS_BROADCAST,
         NET_IF_DIRECTION_SENDRECEIVE, NET_IF_CONNECTION_DEDICATED;
     u16: IF_TYPE_ETHERNET_CSMACD;
     u64: NDIS_LINK_SPEED_UNKNOWN;
@@ -58,16 +59,23 @@ impl Adapter {
 
     /// Reports the link's speed in bits a second, or with `None` that it is down.
     pub fn indicate_link(&self, speed: Option<u64>) {
+        let (up, down) = (MediaConnectStateConnected, MediaConnectStateDisconnected);
+        self.indicate_link_state(if speed.is_some() { up } else { down }, speed);
+    }
+
+    /// As an adapter that wakes nobody has to when it loses power.
+    pub fn indicate_unknown_link(&self) {
+        self.indicate_link_state(MediaConnectStateUnknown, None);
+    }
+
+    fn indicate_link_state(&self, connection: u32, speed: Option<u64>) {
         let state = sys::NDIS_LINK_STATE {
             Header: header!(
                 NDIS_OBJECT_TYPE_DEFAULT,
                 NDIS_LINK_STATE_REVISION_1,
                 NDIS_SIZEOF_LINK_STATE_REVISION_1
             ),
-            MediaConnectState: match speed {
-                Some(_) => MediaConnectStateConnected,
-                None => MediaConnectStateDisconnected,
-            },
+            MediaConnectState: connection,
             MediaDuplexState: MediaDuplexStateFull,
             XmitLinkSpeed: speed.unwrap_or(NDIS_LINK_SPEED_UNKNOWN),
             RcvLinkSpeed: speed.unwrap_or(NDIS_LINK_SPEED_UNKNOWN),

@@ -13,10 +13,8 @@ use ribs_sim_kernel::{DmaMode, Kernel, Machine};
 use ribs_tests::{
     ADDRESSES, Pair,
     client::{Peer, Port, completions},
-    packages,
+    logged, packages,
 };
-
-use crate::rig::logged;
 
 /// Has the card with two ports.
 pub const ALPHA: usize = 0;
@@ -179,6 +177,14 @@ impl Bench {
                 return Ok(());
             }
         }
+    }
+
+    /// Has the other machine send a datagram to all.
+    pub fn broadcast(&self) {
+        let other = 1 - self.victim;
+        let from = self.pair.world[self.pair.machines[other]].adapter("ib0").unwrap();
+        let ip = [[0x45, 0, 0, 20], [0; 4], [1, 253, 0, 0], ADDRESSES[other].octets(), [255; 4]];
+        from.send([[&[0xff; 6][..], &from.mac(), &[8, 0], ip.as_flattened()].concat()]);
     }
 
     /// Each machine gets an answer to a ping of `size` bytes, if not to its first.

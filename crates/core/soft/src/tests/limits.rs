@@ -77,6 +77,27 @@ fn a_datagram_needs_room_for_a_grh_even_if_it_is_empty() {
 }
 
 #[test]
+fn a_send_that_is_posted_during_a_flush_goes_after_it() {
+    let mut rig = Rig::new();
+    rig.use_new_cq(DEPTH);
+    let (qp, to) =
+        (rig.datagram_qp(DEPTH), AddressVector { port: 1, dlid: 2, ..Default::default() });
+    let address = &rig.card.make_address(rig.pd, &to).unwrap();
+    let (nowhere, flags) = ([Segment { address: 0, length: 8, key: 0 }], SendFlags::SIGNALED);
+    let segments = nowhere[..].into();
+    let bad = Datagram { id: 0, segments, address, qpn: qp, qkey: 0, flags, immediate: 0 };
+    assert_eq!(rig.card.post_datagrams(qp, &[bad]).unwrap().count, 1);
+    (0..DEPTH - 2).for_each(|_| rig.post_datagram(qp, to, qp, flags));
+    rig.turn();
+    assert_eq!(rig.poll(), Some(CompletionStatus::LOCAL_PROTECTION));
+    rig.enter(qp, QpState::READY_TO_SEND);
+    rig.post_datagram(qp, to, qp, flags);
+    let (all, _) = rig.completions_by_turn();
+    let last = all.last().map(|it| it.status);
+    assert_eq!((all.len(), last), (DEPTH as usize - 1, Some(CompletionStatus::SUCCESS)));
+}
+
+#[test]
 fn the_deepest_queues_are_flushed_in_order_and_a_little_at_a_time() {
     let mut rig = Rig::new();
     rig.use_new_cq(2 * DEPTH);

@@ -1,6 +1,6 @@
 //! Playing a plan, and the checks after each round.
 
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::{collections::BTreeMap, mem, path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use ribs_package::Package;
@@ -19,6 +19,8 @@ const LONGEST_HOLD: Duration = Duration::from_secs(16);
 const RECOVERY_LIMIT: Duration = Duration::from_secs(180);
 /// What a driver says when it has logged more than it allows itself.
 const OVERFLOW: &str = "left out of this log";
+/// What a fault that strikes again and again may rightly cause each time.
+const RESET: &str = "resetting the card";
 
 /// A plan as it is played.
 pub struct Run {
@@ -182,6 +184,7 @@ impl Run {
 
     /// No fault may have put the same words into an event log twice.
     fn check_logs(&mut self, round: &[Step]) -> Result<()> {
+        let repeats = mem::take(&mut self.site.repeats);
         for (host, logged) in self.logged.iter_mut().enumerate() {
             let (machine, mut counts) = (self.site.machine(host), BTreeMap::new());
             let log = self.site.event_log(host);
@@ -194,10 +197,8 @@ impl Run {
             for ((source, text), count) in counts {
                 let name = machine.name();
                 ensure!(!text.contains(OVERFLOW), "{name}: {source} flooded the event log: {text}");
-                ensure!(
-                    count <= round.len().max(1),
-                    "{name}: {source} logged {text:?} {count} times"
-                );
+                let faults = round.len().max(1) + if text.starts_with(RESET) { repeats } else { 0 };
+                ensure!(count <= faults, "{name}: {source} logged {text:?} {count} times");
             }
             *logged = log.len();
         }

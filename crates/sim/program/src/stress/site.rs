@@ -43,6 +43,8 @@ pub(super) struct Site {
     pub workloads: Vec<Box<dyn Workload>>,
     /// What has been done, a line each.
     pub history: Vec<String>,
+    /// How often this round's faults have struck a card after their first time.
+    pub repeats: usize,
     gap: Duration,
     next_beat: Duration,
 }
@@ -111,6 +113,7 @@ impl Site {
             ledger,
             workloads,
             history: Vec::new(),
+            repeats: 0,
             gap: SHORTEST_GAP,
             next_beat: Duration::ZERO,
         })

@@ -87,8 +87,10 @@ fn arm(
     let probe = site.card(host).probe.clone();
     let before = count(&probe.counters());
     probe.inject(|faults| set(faults, true));
-    Ok(Box::new(move |_| {
+    Ok(Box::new(move |site| {
         probe.inject(|faults| set(faults, false));
-        Ok(count(&probe.counters()) != before)
+        let strikes = count(&probe.counters()) - before;
+        site.repeats += strikes.saturating_sub(1) as usize;
+        Ok(strikes != 0)
     }))
 }
