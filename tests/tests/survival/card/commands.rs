@@ -142,7 +142,7 @@ fn each_command_of_a_connection_through_the_cm_may_fail() -> Result<()> {
 
 enum Step {
     Path(ibbus::Result<Path>),
-    Incoming(Incoming),
+    Incoming(Box<Incoming>),
     Replied,
     Established,
     Ended,
@@ -156,7 +156,7 @@ impl Handler for Steps {
     }
 
     fn incoming(&self, _: u64, request: Incoming) {
-        _ = self.0.send(Step::Incoming(request));
+        _ = self.0.send(Step::Incoming(request.into()));
     }
 
     fn connection(&self, _: u64, event: ConnectionEvent<'_>) {
