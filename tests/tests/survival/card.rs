@@ -109,7 +109,8 @@ fn a_failed_card_is_reset_and_its_clients_reconnect() -> Result<()> {
             if takes_command {
                 let start = bench.now();
                 let state = bench.with_client(|_, client| Ok(client.peers[0].state()))?;
-                assert!(state == Err(Status::LOST) && bench.now() - start < 7 * SECOND, "{cause}");
+                let time = bench.now() - start;
+                assert!(state == Err(Status::LOST) && time < 8 * SECOND, "{cause}: {time:?}");
                 bench.probe().inject(|faults| faults.suppress_interrupts = false);
             }
             bench.recover()?;

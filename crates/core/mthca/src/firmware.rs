@@ -1,18 +1,20 @@
 //! Loading the firmware and giving it its tables.
 
-use alloc::boxed::Box;
+use alloc::{boxed::Box, vec::Vec};
 
 use ribs_infinihost::{
     PAGE_SIZE,
-    cmd::{self, Opcode},
+    cmd::{self, MAILBOX_SIZE, Opcode},
+    init::PageMapping,
     query::{DevLim, FirmwareVersion, QueryFw},
 };
+use zerocopy::IntoBytes;
 
 use crate::{
     Error, Platform, Result, boxed,
     cmd::Command,
     eq::EventRegisters,
-    icm::CHUNK_SIZE,
+    icm::{CHUNK_SIZE, blocks},
     mcg::Groups,
     pci::Model,
     profile::{Pool, Profile, Table},
@@ -81,11 +83,16 @@ impl<P: Platform> Transaction<'_, P> {
             return Err(Error::Unusable("a need for memory"));
         }
         let size = pages as usize * PAGE_SIZE;
-        let mut mapped = false;
-        let lent = (0..size).step_by(CHUNK_SIZE).try_for_each(|offset| {
+        let mut list = Vec::new();
+        for offset in (0..size).step_by(CHUNK_SIZE) {
             let memory = self.allocate(CHUNK_SIZE.min(size - offset))?;
-            self.claim(Claim::Memory(memory.clone()))?;
-            self.map_pages(map, None, &memory).inspect(|()| mapped = true)
+            list.try_reserve(CHUNK_SIZE / PAGE_SIZE)?;
+            list.extend(blocks(None, memory.bus_range()));
+            self.claim(Claim::Memory(memory))?;
+        }
+        let mut mapped = false;
+        let lent = list.chunks(MAILBOX_SIZE / size_of::<PageMapping>()).try_for_each(|list| {
+            self.send(Command::new(map, list.len() as u32), list.as_bytes()).map(|_| mapped = true)
         });
         if mapped {
             self.claim(Claim::Undo(Command::new(unmap, 0)))?;

@@ -84,7 +84,7 @@ impl<P: Platform> Transaction<'_, P> {
         let rehash = |chunk: &Chunk<P>| hash(chunk.address);
         self.resources.icm.chunks.try_reserve(1, rehash).map_err(|_| Status::NO_MEMORY)?;
         let memory = self.allocate(size)?;
-        self.map_pages(Opcode::MAP_ICM, Some(address), &memory)?;
+        self.map_pages(address, &memory)?;
         let chunk = Chunk { address, memory, users: 1 };
         self.resources.icm.chunks.insert_unique(hash(address), chunk, rehash);
         Ok(())
@@ -104,23 +104,18 @@ impl<P: Platform> Transaction<'_, P> {
         }
     }
 
-    /// Gives the card up to [`CHUNK_SIZE`] of memory, for ICM at `address` or for its own use.
+    /// Gives the card up to [`CHUNK_SIZE`] of memory, for ICM at `address`.
     #[inline(never)]
-    pub fn map_pages(
-        &mut self,
-        opcode: Opcode,
-        address: Option<u64>,
-        memory: &Memory<P>,
-    ) -> Result {
+    fn map_pages(&mut self, address: u64, memory: &Memory<P>) -> Result {
         let mut list = [PageMapping::ZERO; CHUNK_SIZE / PAGE_SIZE];
-        let filled = list.iter_mut().zip(blocks(address, memory.bus_range()));
+        let filled = list.iter_mut().zip(blocks(Some(address), memory.bus_range()));
         let count = filled.map(|(entry, block)| *entry = block).count();
-        self.send(Command::new(opcode, count as u32), list.as_bytes()).map(drop)
+        self.send(Command::new(Opcode::MAP_ICM, count as u32), list.as_bytes()).map(drop)
     }
 }
 
 /// Cuts whole pages into equal blocks that are aligned to their size.
-fn blocks(address: Option<u64>, bus: Range<u64>) -> impl Iterator<Item = PageMapping> {
+pub fn blocks(address: Option<u64>, bus: Range<u64>) -> impl Iterator<Item = PageMapping> {
     let log_size = (bus.start | bus.end | address.unwrap_or(0)).trailing_zeros().max(PAGE_SHIFT);
     let offsets = iter::successors(Some(0), move |offset| Some(offset + (1 << log_size)));
     offsets.take_while(move |offset| bus.start + offset < bus.end).map(move |offset| {

@@ -1,7 +1,6 @@
 //! Each firmware command of start-up, of resume and of making a connection fails in turn.
 
 use std::{
-    collections::BTreeSet,
     sync::mpsc::{self, Receiver, Sender},
     time::Duration,
 };
@@ -85,19 +84,10 @@ fn each_command_of_start_up_may_fail() -> Result<()> {
 fn each_command_of_resume_may_fail() -> Result<()> {
     let mut bench = Bench::new(BETA, 1, 2, &[])?;
     bench.sleep()?;
-    let (probe, mut retried) = (bench.probe(), BTreeSet::new());
     let resume = |bench: &mut Bench| {
-        let before = probe.counters().faulted_commands.len();
         bench.run_for(MINUTE)?;
         bench.wake()?;
-        // The firmware gets its memory in some hundred commands, of which one can stand for all in
-        // the retry. The others' is cut short by the next sleep.
-        match probe.counters().faulted_commands.get(before) {
-            Some(&opcode @ (Opcode::MAP_FA | Opcode::MAP_ICM_AUX)) if !retried.insert(opcode) => {
-                Ok(())
-            }
-            _ => bench.assert_pings(),
-        }
+        bench.assert_pings()
     };
     sweep(&mut bench, &OF_START_UP, resume, |bench, _, _| bench.sleep())?;
     bench.unload()

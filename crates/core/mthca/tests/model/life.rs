@@ -83,7 +83,7 @@ fn the_card_may_vanish_at_any_time_without_a_long_wait() {
     cycle(|_| {}).unwrap();
     let needed = usize::MAX - machine(|machine| machine.writes_left);
     let mut failures = 0;
-    for writes in (0..needed).step_by(37) {
+    for writes in (0..needed).step_by(17) {
         failures += usize::from(cycle(|machine| machine.writes_left = writes).is_err());
         assert!(machine(|machine| machine.clock.now()) < Duration::from_secs(15));
     }

@@ -34,6 +34,7 @@ use ribs_sim_fabric::{Fabric, Topology};
 use ribs_sim_hca::{Config, Hca, Model, Probe};
 use triomphe::Arc;
 
+const BAR_0: u16 = 0x10;
 const MSI_X_CONTROL: u16 = 0x86;
 const MSI_X_TABLE: u64 = 0x8_2000;
 
@@ -170,6 +171,7 @@ pub fn boot(ports: u8, granted: u32, configure: impl FnOnce(&mut Config)) -> Arc
         }
         card.config_write(&mut bus, MSI_X_CONTROL, &[0, 0x80]);
     }
+    card.config_write(&mut bus, BAR_0, &0xd000_0000u32.to_le_bytes());
     MACHINE.set(Some(Machine {
         bus,
         probe: card.probe(),

@@ -10,7 +10,7 @@ use super::Ending;
 use crate::stress::{any_scale, any_time, site::Site};
 
 /// More than a start issues.
-const MOST_COMMANDS: u64 = 255;
+const MOST_COMMANDS: u64 = 127;
 const LONGEST_STALL: Duration = Duration::from_secs(8);
 
 pub fn fail_command(site: &mut Site, host: usize) -> Result<Ending> {

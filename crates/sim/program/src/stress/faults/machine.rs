@@ -9,7 +9,7 @@ use crate::stress::{any_scale, site::Site};
 /// More than a start makes.
 const MOST_ALLOCATIONS: u64 = 1023;
 /// About the kernel calls and register accesses of a restart.
-const MOST_STEPS: u64 = 16_383;
+const MOST_STEPS: u64 = 8191;
 const NEVER: u64 = u64::MAX;
 
 type Action = Task<Result<(), DeviceError>>;
