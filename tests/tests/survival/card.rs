@@ -104,6 +104,8 @@ fn a_failed_card_is_reset_and_its_clients_reconnect() -> Result<()> {
     for (seed, messages, settings) in [(0, 2, &[][..]), (1, 0, &["CmEnabled=1"])] {
         let mut bench = Bench::new(ALPHA, seed, messages, settings)?;
         for (fault, takes_command, cause) in cases {
+            // Until the stacks have greeted the network, which would keep a command's time running.
+            bench.run_for(MINUTE / 2)?;
             bench.run_with_traffic(SECOND / 10, |_| false)?;
             bench.probe().inject(fault);
             if takes_command {

@@ -92,6 +92,8 @@ proptest! {
             run(Duration::from_millis(1), || false);
             let expected = match entry.event_type() {
                 EventType::ECC_DETECTED => vec![],
+                // They may be about a QP that has gone.
+                EventType::COMMUNICATION_ESTABLISHED | EventType::SRQ_LAST_WQE => vec![],
                 EventType::COMPLETION if entry.number() == 128 => vec![],
                 EventType::CQ_ERROR if entry.number() == 128 => vec![EventKind::CQ_ERROR],
                 EventType::PORT_CHANGE if entry.port() == 1 => {
