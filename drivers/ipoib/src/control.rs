@@ -272,7 +272,8 @@ impl Control {
         }
         let (number, mac, mgid) = (self.edge.port(), self.mac, self.mgid);
         let is_usual = matches!(state, Err(Outage::NoLink | Outage::NoSubnetManager));
-        self.warning_due = is_usual.then(|| time::now().saturating_add(GRACE));
+        let has_dropped = is_usual && matches!(self.reported, Some(Ok(_)));
+        self.warning_due = (is_usual && !has_dropped).then(|| time::now().saturating_add(GRACE));
         match state {
             Ok((group, Place { port, .. })) => {
                 let qpn = self.bring_up(passive, &group)?;
@@ -285,6 +286,11 @@ impl Control {
                 self.bring_down();
                 match outage {
                     Outage::Joining => {}
+                    _ if has_dropped => {
+                        warn!(
+                            "port {number} ({mac}): disconnected: the link went down; check the cable"
+                        );
+                    }
                     // The HCA's own driver logs why it was lost.
                     Outage::NoLink | Outage::NoSubnetManager | Outage::Hca(Status::LOST) => {
                         info!("port {number} ({mac}): disconnected: {outage}");

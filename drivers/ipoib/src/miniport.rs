@@ -87,13 +87,13 @@ impl Miniport for Ipoib {
     const MULTICAST_ADDRESSES: usize = ribs_ipoib::MULTICAST_ADDRESSES;
 
     fn new(passive: &Passive, adapter: Adapter) -> Result<Self> {
-        let settings = Settings::read(passive, &adapter)?;
         let edge = (adapter.pdo(passive).upper_edge(passive))
             .inspect_err(|status| info!("ibbus refused its upper edge: {status}"))?;
         let (guid, pkey) = (Guid(edge.port_guid()), edge.pkey());
         let mac = mac_of(guid, pkey);
         info!("port {} ({mac}): GUID {guid}, P_Key {pkey:#06x}", edge.port());
 
+        let settings = Settings::read(passive, &adapter, mac)?;
         let port = Port::new(adapter, settings.mtu(USUAL_MTU))?;
         let listener = Listener::new(port.clone())?;
         let client = shared(edge.open(passive, listener.clone())?)?;

@@ -194,7 +194,7 @@ impl Ring {
     }
 
     /// Whether the HCA has sat on a packet of this queue since the last call, or the queue was stuck
-    /// both then and now.
+    /// both then and now without having emptied.
     pub fn has_stalled(&mut self, queue: u16) -> bool {
         let queue = self.queues.get_mut(usize::from(queue));
         queue.is_some_and(|it| {
@@ -433,6 +433,9 @@ impl Ring {
         queue.posted = queue.posted.checked_sub(1)?;
         (queue.overdue, queue.pace) = (queue.overdue.saturating_sub(1), Pace::Moving);
         let index = queue.slots.pop_front()?;
+        if queue.slots.is_empty() {
+            queue.last_pace = Pace::Moving;
+        }
         self.free.push_back(index);
         let slot = self.slots.get_mut(usize::from(index))?;
         if let Some(spare) = slot.spare.take() {

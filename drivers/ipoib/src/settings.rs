@@ -12,6 +12,7 @@ use ribs_ipoib::settings::{
 };
 use ribs_ndis::{Adapter, Configuration, Value};
 use ribs_wdm::{Passive, Result, warn};
+use ribs_wire::ipoib::Mac;
 
 use crate::slot::HEADER;
 
@@ -54,19 +55,18 @@ pub struct Sizes {
 }
 
 impl Settings {
-    pub fn read(passive: &Passive, adapter: &Adapter) -> Result<Self> {
+    /// `mac` names the adapter in the log.
+    pub fn read(passive: &Passive, adapter: &Adapter, mac: Mac) -> Result<Self> {
         let key = adapter.configuration(passive)?;
+        let read = |setting| read(&key, mac, setting);
         Ok(Self {
-            receives: read(&key, &RQ_DEPTH)?,
-            sends: read(&key, &SQ_DEPTH)?,
-            patience: Patience {
-                timeout_ms: read(&key, &SA_TIMEOUT)?,
-                retries: read(&key, &SA_RETRIES)?,
-            },
-            group_lifetime: Duration::from_secs(read(&key, &MC_LEAVE_RESCAN)?.into()),
-            connected_mtu: (read(&key, &CM_ENABLED)? == 1).then_some(read(&key, &CM_PAYLOAD_MTU)?),
-            connected_receives: read(&key, &CM_RQ_DEPTH)?,
-            connections: read(&key, &CM_CONNECTIONS)?,
+            receives: read(&RQ_DEPTH)?,
+            sends: read(&SQ_DEPTH)?,
+            patience: Patience { timeout_ms: read(&SA_TIMEOUT)?, retries: read(&SA_RETRIES)? },
+            group_lifetime: Duration::from_secs(read(&MC_LEAVE_RESCAN)?.into()),
+            connected_mtu: (read(&CM_ENABLED)? == 1).then_some(read(&CM_PAYLOAD_MTU)?),
+            connected_receives: read(&CM_RQ_DEPTH)?,
+            connections: read(&CM_CONNECTIONS)?,
         })
     }
 
@@ -112,7 +112,11 @@ impl Settings {
     }
 }
 
-fn read(key: &Configuration<'_>, Setting { name, range, default }: &Setting) -> Result<u32> {
+fn read(
+    key: &Configuration<'_>,
+    mac: Mac,
+    Setting { name, range, default }: &Setting,
+) -> Result<u32> {
     let number = match key.read(name)? {
         None => return Ok(*default),
         Some(Value::Number(number)) => Some(number),
@@ -122,8 +126,10 @@ fn read(key: &Configuration<'_>, Setting { name, range, default }: &Setting) -> 
     let (least, most) = (range.start(), range.end());
     match number {
         Some(number) if range.contains(&number) => return Ok(number),
-        Some(number) => warn!("{name} is {number}, not from {least} to {most}; using {default}"),
-        None => warn!("{name} is not a number from {least} to {most}; using {default}"),
+        Some(number) => {
+            warn!("{mac}: {name} is {number}, not from {least} to {most}; using {default}")
+        }
+        None => warn!("{mac}: {name} is not a number from {least} to {most}; using {default}"),
     }
     Ok(*default)
 }

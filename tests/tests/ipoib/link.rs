@@ -58,6 +58,21 @@ fn wait_for_loss(rig: &mut Rig, side: usize) -> Result<()> {
 }
 
 #[test]
+fn a_link_that_drops_is_logged_once_however_long_it_stays_down() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &[])?;
+    let card = rig.0.cards[BETA].guid;
+    for (drops, time) in [(1, MOMENT), (2, MINUTE)] {
+        for (plugged, time) in [(false, time), (true, MINUTE)] {
+            rig.world().fabric.set_plugged(card, 1, plugged);
+            rig.world().run_for(time)?;
+        }
+        let log = ribs_tests::logged(&rig.0.world[rig.0.machines[BETA]], "");
+        assert!(log.len() == drops && log[drops - 1].contains("the link went down"), "{log:#?}");
+    }
+    rig.ping_and_unload()
+}
+
+#[test]
 fn a_missing_manager_is_told_from_a_missing_cable() -> Result<()> {
     let mut rig = Rig::started(Options { manager: None, ..Options::default() }, &[])?;
     let card = rig.0.cards[BETA].guid;

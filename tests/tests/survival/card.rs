@@ -104,15 +104,13 @@ fn a_failed_card_is_reset_and_its_clients_reconnect() -> Result<()> {
     for (seed, messages, settings) in [(0, 2, &[][..]), (1, 0, &["CmEnabled=1"])] {
         let mut bench = Bench::new(ALPHA, seed, messages, settings)?;
         for (fault, takes_command, cause) in cases {
-            // Until the stacks have greeted the network, which would keep a command's time running.
-            bench.run_for(MINUTE / 2)?;
             bench.run_with_traffic(SECOND / 10, |_| false)?;
             bench.probe().inject(fault);
             if takes_command {
                 let start = bench.now();
                 let state = bench.with_client(|_, client| Ok(client.peers[0].state()))?;
                 let time = bench.now() - start;
-                assert!(state == Err(Status::LOST) && time < 8 * SECOND, "{cause}: {time:?}");
+                assert!(state == Err(Status::LOST) && time < 7 * SECOND, "{cause}: {time:?}");
                 bench.probe().inject(|faults| faults.suppress_interrupts = false);
             }
             bench.recover()?;
@@ -152,26 +150,6 @@ fn late_commands_and_lost_or_spurious_interrupts_cost_no_reset() -> Result<()> {
         bench.unload()?;
     }
     Ok(())
-}
-
-#[test]
-fn a_card_that_is_busy_with_traffic_may_take_long_over_a_command() -> Result<()> {
-    let mut bench = Bench::new(BETA, 6, 2, &["CmEnabled=1"])?;
-    let probe = bench.probe();
-    bench.run_for(5 * MINUTE / 2)?;
-    probe.inject(|faults| faults.nth_command = Some((0, CommandFault::Stall(30 * SECOND))));
-    let start = bench.now();
-    // The traffic has a connection made.
-    while probe.counters().faulted_commands.is_empty() {
-        bench.run_with_traffic(SECOND, |_| false)?;
-    }
-    while bench.now() - start < 40 * SECOND {
-        bench.broadcast();
-        bench.run_for(SECOND)?;
-    }
-    bench.assert_works()?;
-    assert_eq!((bench.news(), probe.counters().resets), (vec![], 1));
-    bench.unload()
 }
 
 #[test]

@@ -1,6 +1,11 @@
 //! Plug and Play.
 
 use anyhow::Result;
+use proptest::{
+    collection::vec,
+    proptest,
+    test_runner::{Config, RngSeed},
+};
 use ribs_sim_kernel::{DeviceError, DeviceState, Machine, Problem};
 
 use crate::rig::*;
@@ -92,6 +97,44 @@ fn surprise_removal() -> Result<()> {
         rig.plug()?;
         rig.check()
     })
+}
+
+#[test]
+fn any_sequence_of_transitions_leaves_a_stack_that_works() {
+    const ACTIONS: &[Action] = &[
+        Machine::restart,
+        Machine::query_stop_and_cancel,
+        Machine::query_remove_and_cancel,
+        Machine::disable,
+        Machine::enable,
+        Machine::enable,
+        Machine::surprise_remove,
+    ];
+    let play = |seed, steps: Vec<(usize, usize)>| -> Result<()> {
+        let mut rig = Rig::new(Kind::Soft, seed, &[])?;
+        rig.start()?;
+        for (step, device) in steps {
+            let device = rig.device(device % rig.states().len());
+            let Some(action) = ACTIONS.get(step) else {
+                rig.run(Machine::sleep)??;
+                rig.run(Machine::wake)?;
+                continue;
+            };
+            // It may have stopped already, but no driver refuses.
+            match rig.run(|alpha| action(alpha, &device))? {
+                Err(DeviceError::NotRunning { .. }) => {}
+                outcome => outcome?,
+            }
+        }
+        rig.revive()?;
+        rig.check()?;
+        rig.world.unload()
+    };
+    let (rng_seed, failure_persistence) = (RngSeed::Fixed(1), None);
+    let config = Config { cases: 24, rng_seed, failure_persistence, ..Config::default() };
+    proptest!(config, |(seed in 0..1000u64, steps in vec((0..=ACTIONS.len(), 0..3usize), 1..12))| {
+        play(seed, steps).unwrap();
+    });
 }
 
 #[test]

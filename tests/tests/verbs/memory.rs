@@ -18,7 +18,7 @@ use ibbus::{
     Status,
     verbs::{
         Access, CompletionStatus as Ended, Direction, Fmr, GRH_SIZE, MemoryRegion, Pd, QpKind,
-        REGION_PAGE_SIZE, RegionInfo, Remote, Segment, Work,
+        QpState, REGION_PAGE_SIZE, RegionInfo, Remote, Segment, Work,
     },
 };
 use ribs_sim::Options;
@@ -33,6 +33,7 @@ on_both_hcas! {
     an_mdl_is_refused_with_the_cause,
     an_fmr_lends_each_ios_mapping_even_if_it_bounces,
     a_revoked_key_is_refused,
+    only_an_fmrs_latest_key_works_whatever_the_order_of_maps_and_revocations,
     no_key_soon_comes_back,
     an_fmr_joins_whole_pages_up_to_its_size,
 }
@@ -313,6 +314,44 @@ fn a_revoked_key_is_refused(hca: Hca) -> Result<()> {
                 a.buffer.write(0, b"too late")?;
                 assert_eq!(write(k, &mut a, 8, at)?, Ended::REMOTE_ACCESS, "{end}");
                 assert_eq!(b.read(0, 8)?, [0; 8]);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// The machine's seed makes the steps.
+fn only_an_fmrs_latest_key_works_whatever_the_order_of_maps_and_revocations(
+    hca: Hca,
+) -> Result<()> {
+    hca.test(|k, [first, second]| {
+        let [mut a, mut b] = Peer::pair([&first, &second], QpKind::RC)?;
+        let new = |pd: &Pd| Fast::new(pd, 1, WRITABLE).map(|fast| (fast, None));
+        let (mut fmrs, mut revoked) = ([new(&b.pd)?, new(&b.pd)?, new(&b.pd)?], Vec::new());
+        for _ in 0..150 {
+            let (fast, live) = &mut fmrs[k.random(0..3)];
+            match (k.random(0..8), *live) {
+                (_, None) => *live = Some(fast.map(k, &[piece(&b, 0, 8)])?.remote(0)),
+                (0..3, Some(at)) => assert_eq!(write(k, &mut a, 8, at)?, Ended::SUCCESS),
+                (3..6, _) => {
+                    fast.revoke(k);
+                    revoked.extend(live.take());
+                }
+                (6, _) => {
+                    _ = fast.fmr.revoke();
+                    revoked.extend(live.take());
+                    *fast = new(&b.pd)?.0;
+                }
+                _ if revoked.is_empty() => {}
+                _ => {
+                    let at = revoked[k.random(0..revoked.len())];
+                    assert_eq!(write(k, &mut a, 8, at)?, Ended::REMOTE_ACCESS);
+                    for peer in [&mut a, &mut b] {
+                        peer.qp.reset(&passive(), &mut peer.sends, Some(&mut peer.receives))?;
+                        peer.enter(QpState::INIT)?;
+                    }
+                    a.join(&b, |_| {})?;
+                }
             }
         }
         Ok(())

@@ -1,5 +1,7 @@
 //! Shared receive queues.
 
+use std::{collections::VecDeque, mem};
+
 use anyhow::Result;
 use ibbus::{
     EventKind, Status,
@@ -15,6 +17,7 @@ use crate::{Hca, events, outcomes};
 
 on_both_hcas! {
     qps_take_an_srqs_receives_in_order_lap_after_lap,
+    an_srq_is_a_queue_whatever_the_order_of_posts_messages_and_polls,
     an_armed_srq_reports_its_limit_once,
     a_qp_in_error_reports_its_last_wqe_and_leaves_the_srq_to_the_others,
     the_places_of_completions_that_vanish_with_their_qp_come_back,
@@ -96,6 +99,38 @@ fn qps_take_an_srqs_receives_in_order_lap_after_lap(hca: Hca) -> Result<()> {
             server.base.receive(id)?;
         }
         assert_eq!(server.fill(), server.srq.info().capacity.receives - RECEIVES as u32);
+        Ok(())
+    })
+}
+
+/// The machine's seed makes the steps.
+fn an_srq_is_a_queue_whatever_the_order_of_posts_messages_and_polls(hca: Hca) -> Result<()> {
+    hca.test(|k, ports| {
+        let mut server = Server::new(&ports)?;
+        let capacity = server.srq.info().capacity.receives as usize;
+        // Those that wait for a message, and those that wait for a poll.
+        let (mut posted, mut filled) = (VecDeque::new(), Vec::new());
+        for _ in 0..300 {
+            match k.random(0..5) {
+                0 | 1 => {
+                    let id = k.random(0..Peer::CAPACITY.sends as usize) as u64;
+                    let has_room = posted.len() + filled.len() < capacity;
+                    let expected = has_room.then_some(()).ok_or(Status::QUEUE_FULL);
+                    assert_eq!(server.base.receive(id), expected);
+                    posted.extend(has_room.then_some(id));
+                }
+                2 | 3 if !posted.is_empty() => {
+                    let client = &mut server.clients[k.random(0..2)];
+                    client.send(0, 1)?;
+                    completions(k, &mut client.send_cq, 1)?;
+                    filled.extend(posted.pop_front().map(|id| (id, Ended::SUCCESS)));
+                }
+                _ => {
+                    let expected = mem::take(&mut filled);
+                    assert_eq!(outcomes(k, &mut server.base.receive_cq, expected.len())?, expected);
+                }
+            }
+        }
         Ok(())
     })
 }

@@ -1,6 +1,6 @@
 //! QP states and limits, and what may be posted.
 
-use std::mem::ManuallyDrop;
+use std::{any::Any, mem::ManuallyDrop};
 
 use anyhow::Result;
 use ibbus::{
@@ -24,6 +24,7 @@ on_both_hcas! {
     the_first_packet_before_ready_to_send_establishes_communication,
     objects_may_be_dropped_in_any_order_with_work_outstanding,
     objects_dropped_at_dispatch_level_go_at_the_next_passive_drop,
+    no_order_or_irql_of_drops_breaks_a_rule_or_leaks,
     objects_from_before_a_sleep_fail_and_new_ones_work,
 }
 
@@ -242,6 +243,29 @@ fn objects_dropped_at_dispatch_level_go_at_the_next_passive_drop(hca: Hca) -> Re
         drop(interface);
         a.send(1, 1)?;
         assert_eq!(outcomes(k, &mut a.send_cq, 1)?, [(1, Ended::RETRY_EXCEEDED)]);
+        Ok(())
+    })
+}
+
+/// The machine's seed makes the steps, and its verifier judges them.
+fn no_order_or_irql_of_drops_breaks_a_rule_or_leaks(hca: Hca) -> Result<()> {
+    hca.test(|k, ports| {
+        for _ in 0..20 {
+            let mut objects = Vec::<Box<dyn Any>>::new();
+            for mut peer in Peer::pair(ports.each_ref(), QpKind::RC)? {
+                peer.receive(0)?;
+                peer.send(1, 1)?;
+                let Peer { sends, receives, qp, send_cq, receive_cq, pd, buffer, region, .. } =
+                    peer;
+                objects.extend([Box::new(sends) as _, Box::new(receives) as _, Box::new(qp) as _]);
+                objects.extend([Box::new(send_cq) as _, Box::new(receive_cq) as _]);
+                objects.extend([Box::new(pd) as _, Box::new(buffer) as _, Box::new(region) as _]);
+            }
+            while !objects.is_empty() {
+                let object = objects.swap_remove(k.random(0..objects.len()));
+                k.at_irql([0, DISPATCH_LEVEL][k.random(0..2)], || drop(object));
+            }
+        }
         Ok(())
     })
 }

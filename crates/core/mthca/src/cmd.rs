@@ -18,11 +18,10 @@ use crate::{
     registers::Registers,
 };
 
-/// What Linux allows, since traffic can starve the firmware.
-const TIMEOUT: Duration = Duration::from_secs(60);
-/// For a card that is in service and sends no events, and so has no such excuse. A client may be
-/// waiting to pause or to give a packet back, for which NDIS allows 10 s.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The commands of start-up get far longer than they should need.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// Later a client may be waiting to pause or to give a packet back, for which NDIS allows 10 s.
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a command waits before it makes sure that the card still works, and between checks.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -172,18 +171,12 @@ impl<P: Platform> Commands<P> {
         opcode: Opcode,
         attempt: impl Fn() -> Result<Option<T>>,
     ) -> Result<T> {
-        let start = self.chip.platform.now();
-        let mut last_busy = start;
+        let timeout = if self.chip.is_in_service() { TIMEOUT } else { START_TIMEOUT };
+        let deadline = self.chip.platform.now().saturating_add(timeout);
         loop {
             if let Some(result) = attempt()? {
                 return Ok(result);
-            }
-            let now = self.chip.platform.now();
-            if !self.chip.is_in_service() || self.events.as_ref().is_some_and(|it| it.have_moved())
-            {
-                last_busy = now;
-            }
-            if now >= start.saturating_add(TIMEOUT).min(last_busy.saturating_add(IDLE_TIMEOUT)) {
+            } else if self.chip.platform.now() >= deadline {
                 return Err(Error::Timeout(opcode));
             }
             self.check(passive)?;

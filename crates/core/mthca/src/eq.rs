@@ -277,11 +277,13 @@ impl<P: Platform> Events<P> {
                 (EventKind::QP_ACCESS_ERROR, failed_qp("its peer had no right to the memory")?)
             }
             // These come in the ordinary course of a connection, and may trail its QP's end.
-            EventType::COMMUNICATION_ESTABLISHED | EventType::SRQ_LAST_WQE if qp().is_err() => {
-                return Ok(());
+            kind @ (EventType::COMMUNICATION_ESTABLISHED | EventType::SRQ_LAST_WQE) => {
+                let Ok(qpn) = qp() else { return Ok(()) };
+                match kind {
+                    EventType::SRQ_LAST_WQE => (EventKind::LAST_WQE_REACHED, qpn),
+                    _ => (EventKind::COMMUNICATION_ESTABLISHED, qpn),
+                }
             }
-            EventType::COMMUNICATION_ESTABLISHED => (EventKind::COMMUNICATION_ESTABLISHED, qp()?),
-            EventType::SRQ_LAST_WQE => (EventKind::LAST_WQE_REACHED, qp()?),
             EventType::SRQ_LIMIT => (EventKind::SRQ_LIMIT_REACHED, srq()?),
             EventType::SRQ_CATASTROPHIC => (
                 EventKind::SRQ_ERROR,

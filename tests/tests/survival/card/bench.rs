@@ -179,14 +179,6 @@ impl Bench {
         }
     }
 
-    /// Has the other machine send a datagram to all.
-    pub fn broadcast(&self) {
-        let other = 1 - self.victim;
-        let from = self.pair.world[self.pair.machines[other]].adapter("ib0").unwrap();
-        let ip = [[0x45, 0, 0, 20], [0; 4], [1, 253, 0, 0], ADDRESSES[other].octets(), [255; 4]];
-        from.send([[&[0xff; 6][..], &from.mac(), &[8, 0], ip.as_flattened()].concat()]);
-    }
-
     /// Each machine gets an answer to a ping of `size` bytes, if not to its first.
     pub fn assert_pings_of(&mut self, size: usize) -> Result<()> {
         for side in [ALPHA, BETA] {

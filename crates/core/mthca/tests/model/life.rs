@@ -13,11 +13,11 @@ use triomphe::Arc;
 
 use crate::machine::{Machine, Rig, boot, event_kinds, machine, passive, run};
 
-fn start(device: &Arc<Device<Rig>>) -> Result<Keeper<Rig>, Error> {
+pub fn start(device: &Arc<Device<Rig>>) -> Result<Keeper<Rig>, Error> {
     Keeper::start(device.clone(), &passive())
 }
 
-fn assert_nothing_is_left(device: Arc<Device<Rig>>) {
+pub fn assert_nothing_is_left(device: Arc<Device<Rig>>) {
     drop(device);
     assert!(!machine(Machine::may_do_dma));
     assert_eq!(machine(|machine| machine.bus.bytes_allocated()), 0);

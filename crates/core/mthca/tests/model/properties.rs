@@ -1,6 +1,6 @@
 //! Seeded properties of the driver's state machines, against simple models of them.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, mem, time::Duration};
 
 use ibbus::{
     EventKind, Status,
@@ -13,12 +13,15 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 use ribs_infinihost::{
+    cmd::{self, Opcode},
     cq::{Cqe, RECEIVE_ERROR, SEND_ERROR, Syndrome},
     eq::{Eqe, EventType},
 };
+use ribs_sim_hca::Faults;
 
 use crate::{
-    machine::{event_kinds, machine, passive, run},
+    life::{assert_nothing_is_left, start},
+    machine::{Machine, boot, event_kinds, machine, passive, run},
     queues::{DEPTH, Endpoint, Forged, ROOM, completions, new_cq, with_card},
 };
 
@@ -103,6 +106,34 @@ proptest! {
             };
             assert_eq!(event_kinds(), expected);
         });
+    }
+
+    #[test]
+    fn the_keeper_reports_each_loss_and_return_once_and_ends_with_a_card(steps in vec(0..6u8, 0..16)) {
+        let device = boot(1, 2, |_| {});
+        let (keeper, mut has_power) = (start(&device).unwrap(), true);
+        let inject = |fault: fn(&mut Faults)| machine(|machine| machine.probe.inject(fault));
+        for step in steps {
+            match step {
+                0 => inject(|faults| faults.eq_overflow = true),
+                1 => inject(|it| it.failing_command = Some((Opcode::INIT_HCA, cmd::Status::INTERNAL_ERROR))),
+                2 => inject(|faults| faults.failing_command = None),
+                3 if mem::take(&mut has_power) => keeper.suspend(&passive()),
+                3 => {
+                    keeper.resume(&passive());
+                    has_power = true;
+                }
+                _ => run(keeper.tend(&passive()).min(Duration::from_secs(30)), || false),
+            }
+            run(Duration::from_millis(1), || false);
+            assert!(has_power || !machine(Machine::may_do_dma));
+        }
+        inject(|faults| *faults = Faults::default());
+        keeper.resume(&passive());
+        let kinds = event_kinds();
+        assert!(!kinds.is_empty() && kinds.chunks(2).all(|it| it == [EventKind::LOST, EventKind::RESTORED]), "{kinds:?}");
+        keeper.stop(&passive());
+        assert_nothing_is_left(device);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ribs_package::Package;
 use ribs_sim_kernel::{DeviceInfo, DeviceState, Setting};
 
-use super::{Plan, any_time, faults::Class, plan::Step, site::Site};
+use super::{Plan, any_time, faults::Restarts, plan::Step, site::Site};
 use crate::{MachineId, World};
 
 /// How long a fault may come after the traffic that it is to meet.
@@ -19,8 +19,8 @@ const LONGEST_HOLD: Duration = Duration::from_secs(16);
 const RECOVERY_LIMIT: Duration = Duration::from_secs(180);
 /// What a driver says when it has logged more than it allows itself.
 const OVERFLOW: &str = "left out of this log";
-/// What a fault that strikes again and again may rightly cause each time.
-const RESET: &str = "resetting the card";
+/// What each spoilt CQE or EQE may cause.
+const NONSENSE: &str = "resetting the card: the card reported nonsense";
 
 /// A plan as it is played.
 pub struct Run {
@@ -54,7 +54,7 @@ impl Run {
 
     /// Runs until every device has started and all traffic flows.
     pub fn start(&mut self) -> Result<()> {
-        self.recover(&[]).context("before any fault")
+        self.recover(0).context("before any fault")
     }
 
     /// Stages every round, and unloads the drivers. An error says which check failed.
@@ -81,10 +81,10 @@ impl Run {
             let effective = self.stage(&round)?;
             let is_starting = index == 0 && self.plan.is_hasty;
             self.help(&round, &effective, is_starting)?;
-            self.recover(&round)?;
+            self.recover(effective.len())?;
         }
         self.site.world.unload().context("unloading")?;
-        self.check_logs(&[])
+        self.check_logs(0)
     }
 
     /// Gives the steps that took effect.
@@ -126,13 +126,14 @@ impl Run {
         for host in 0..self.site.hosts.len() {
             self.site.settle(host)?;
             let here = |step: &&Step| step.machine == host;
-            let has_started = is_starting
-                || round.iter().filter(here).any(|it| it.fault.class == Class::Transition);
-            let is_hindered = effective.iter().filter(here).any(|it| it.fault.class.hinders());
-            if !(has_started && is_hindered) {
-                continue;
-            }
-            for device in self.site.machine(host).devices().0 {
+            let restarts = round.iter().filter(here).map(|it| it.fault.restarts);
+            let spared = match restarts.chain(is_starting.then_some(Restarts::All)).max() {
+                _ if !effective.iter().filter(here).any(|it| it.fault.hinders) => continue,
+                None | Some(Restarts::Nothing) => continue,
+                Some(Restarts::Adapters) => 1,
+                Some(Restarts::All) => 0,
+            };
+            for device in self.site.machine(host).devices().0.into_iter().skip(spared) {
                 if let DeviceState::Problem(problem) = &device.state {
                     let path = &device.instance_path;
                     self.site.note(host, format_args!("the user enables {path}: {problem}"));
@@ -145,7 +146,7 @@ impl Run {
     }
 
     /// Waits for data that is sent from now on to arrive by every flow.
-    fn recover(&mut self, round: &[Step]) -> Result<()> {
+    fn recover(&mut self, faults: usize) -> Result<()> {
         let site = &mut self.site;
         let since = site.now();
         let flows: Vec<_> = site.workloads.iter().flat_map(|workload| workload.flows()).collect();
@@ -179,13 +180,13 @@ impl Run {
             bail!("not recovered after {RECOVERY_LIMIT:?}: {}", lost.join(", "));
         }
         site.ledger.forged_until.update(|until| until.min(site.world.clock.now()));
-        self.check_logs(round)
+        self.check_logs(faults)
     }
 
-    /// No fault may have put the same words into an event log twice.
-    fn check_logs(&mut self, round: &[Step]) -> Result<()> {
-        let repeats = mem::take(&mut self.site.repeats);
+    /// No event log may have the same words more often than `faults` have taken effect.
+    fn check_logs(&mut self, faults: usize) -> Result<()> {
         for (host, logged) in self.logged.iter_mut().enumerate() {
+            let nonsense = mem::take(&mut self.site.hosts[host].nonsense);
             let (machine, mut counts) = (self.site.machine(host), BTreeMap::new());
             let log = self.site.event_log(host);
             // A long line goes on in the next entry.
@@ -197,8 +198,8 @@ impl Run {
             for ((source, text), count) in counts {
                 let name = machine.name();
                 ensure!(!text.contains(OVERFLOW), "{name}: {source} flooded the event log: {text}");
-                let faults = round.len().max(1) + if text.starts_with(RESET) { repeats } else { 0 };
-                ensure!(count <= faults, "{name}: {source} logged {text:?} {count} times");
+                let most = if text.starts_with(NONSENSE) { nonsense } else { faults.max(1) };
+                ensure!(count <= most, "{name}: {source} logged {text:?} {count} times");
             }
             *logged = log.len();
         }

@@ -43,8 +43,6 @@ pub(super) struct Site {
     pub workloads: Vec<Box<dyn Workload>>,
     /// What has been done, a line each.
     pub history: Vec<String>,
-    /// How often this round's faults have struck a card after their first time.
-    pub repeats: usize,
     gap: Duration,
     next_beat: Duration,
 }
@@ -54,6 +52,8 @@ pub(super) struct Host {
     pub machine: MachineId,
     /// The latest to be plugged in.
     pub card: Option<Card>,
+    /// How many CQEs and EQEs this round has spoilt.
+    pub nonsense: usize,
     /// What earlier boots have put into the event log.
     old_log: Vec<EventLogEntry>,
 }
@@ -89,7 +89,7 @@ impl Site {
                 None => _ = world[machine].add_device(r"root\ribs_soft"),
             }
             let card = plan.card.map(|_| world.plug(machine, ca, |_| ())).transpose()?;
-            hosts.push(Host { plan, machine, card, old_log: Vec::new() });
+            hosts.push(Host { plan, machine, card, nonsense: 0, old_log: Vec::new() });
         }
 
         let (first, last) = (&hosts[0], &hosts[hosts.len() - 1]);
@@ -113,7 +113,6 @@ impl Site {
             ledger,
             workloads,
             history: Vec::new(),
-            repeats: 0,
             gap: SHORTEST_GAP,
             next_beat: Duration::ZERO,
         })

@@ -123,7 +123,11 @@ impl Endpoint {
             self.poll(session).map(|()| (!self.is_sending).then_some(())).transpose()
         });
         match outcome {
-            Err(Status::TIMEOUT) => Err(session.complain("request never completed")),
+            Err(Status::TIMEOUT) => {
+                // No forgery excuses this.
+                session.shared.ledger.report_damage(Duration::MAX, "a request never completed");
+                Err(Status::TIMEOUT)
+            }
             outcome => outcome?,
         }
     }

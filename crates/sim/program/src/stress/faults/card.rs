@@ -87,10 +87,12 @@ fn arm(
     let probe = site.card(host).probe.clone();
     let before = count(&probe.counters());
     probe.inject(|faults| set(faults, true));
+    let nonsense = |it: Counters| (it.nonsense_cqes + it.nonsense_eqes) as usize;
+    let earlier_nonsense = nonsense(probe.counters());
     Ok(Box::new(move |site| {
         probe.inject(|faults| set(faults, false));
-        let strikes = count(&probe.counters()) - before;
-        site.repeats += strikes.saturating_sub(1) as usize;
-        Ok(strikes != 0)
+        let seen = &mut site.hosts[host].nonsense;
+        *seen = (nonsense(probe.counters()) - earlier_nonsense).max(*seen);
+        Ok(count(&probe.counters()) != before)
     }))
 }

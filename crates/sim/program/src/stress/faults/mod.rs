@@ -23,7 +23,19 @@ pub struct Fault {
     pub(super) needs_card: bool,
     /// Whether it makes up packets or completions, and so may damage data through nobody's fault.
     pub(super) forges: bool,
+    pub(super) restarts: Restarts,
+    /// Whether it can make a device's start fail.
+    pub(super) hinders: bool,
     pub(super) begin: Beginning,
+}
+
+/// The devices that a fault may start anew.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Restarts {
+    Nothing,
+    /// NDIS may halt them for a sleep.
+    Adapters,
+    All,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,16 +57,27 @@ impl Class {
             Fabric => 1,
         }
     }
-
-    /// Whether its faults can make a device's start fail.
-    pub fn hinders(self) -> bool {
-        matches!(self, Shortage | Card)
-    }
 }
 
 impl Fault {
     const fn new(name: &'static str, class: Class, begin: Beginning) -> Self {
-        Self { name, class, needs_card: matches!(class, Card | Fabric), forges: false, begin }
+        Self {
+            name,
+            class,
+            needs_card: matches!(class, Card | Fabric),
+            forges: false,
+            restarts: if matches!(class, Transition) { Restarts::All } else { Restarts::Nothing },
+            hinders: matches!(class, Shortage | Card),
+            begin,
+        }
+    }
+
+    const fn restarting(self, restarts: Restarts) -> Self {
+        Self { restarts, ..self }
+    }
+
+    const fn harmless_to_starts(self) -> Self {
+        Self { hinders: false, ..self }
     }
 
     const fn on_cards(self) -> Self {
@@ -69,15 +92,19 @@ impl Fault {
 /// In the order in which they are reported.
 pub static FAULTS: &[Fault] = &[
     Fault::new("stop and restart", Transition, machine::restart),
-    Fault::new("query-stop and cancel", Transition, machine::query_stop),
-    Fault::new("query-remove and cancel", Transition, machine::query_remove),
+    Fault::new("query-stop and cancel", Transition, machine::query_stop)
+        .restarting(Restarts::Nothing),
+    Fault::new("query-remove and cancel", Transition, machine::query_remove)
+        .restarting(Restarts::Nothing),
     Fault::new("disable and enable", Transition, machine::disable),
     Fault::new("surprise removal", Transition, machine::surprise_remove),
     Fault::new("card pulled and plugged back", Transition, machine::pull_card).on_cards(),
-    Fault::new("sleep", Transition, |site, host| machine::rest(site, host, Machine::sleep)),
+    Fault::new("sleep", Transition, |site, host| machine::rest(site, host, Machine::sleep))
+        .restarting(Restarts::Adapters),
     Fault::new("hibernation", Transition, |site, host| {
         machine::rest(site, host, Machine::hibernate)
-    }),
+    })
+    .restarting(Restarts::Adapters),
     Fault::new("shutdown and boot", Transition, machine::shut_down),
     Fault::new("failed allocation", Shortage, machine::fail_allocation),
     Fault::new("failed mapping", Shortage, machine::fail_mapping).on_cards(),
@@ -85,7 +112,7 @@ pub static FAULTS: &[Fault] = &[
     Fault::new("slow command", Card, card::slow_command),
     Fault::new("command timeout", Card, card::hang_command),
     Fault::new("lost interrupts", Card, card::lose_interrupts),
-    Fault::new("spurious interrupts", Card, card::spurious_interrupts),
+    Fault::new("spurious interrupts", Card, card::spurious_interrupts).harmless_to_starts(),
     Fault::new("catastrophic error", Card, card::catastrophe),
     Fault::new("EQ overflow", Card, card::overflow_eq),
     Fault::new("nonsense in CQEs", Card, card::nonsense_cqes).forging(),
