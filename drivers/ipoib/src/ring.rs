@@ -194,13 +194,20 @@ impl Ring {
     }
 
     /// Whether the HCA has sat on a packet of this queue since the last call, or the queue was stuck
-    /// both then and now without having emptied.
+    /// both then and now.
     pub fn has_stalled(&mut self, queue: u16) -> bool {
         let queue = self.queues.get_mut(usize::from(queue));
         queue.is_some_and(|it| {
             let paces = [mem::replace(&mut it.last_pace, it.pace), it.pace];
             mem::replace(&mut it.overdue, it.posted) > 0 || paces == [Pace::Stuck; 2]
         })
+    }
+
+    /// The queue's next QP starts with a clean record.
+    pub fn forgive(&mut self, queue: u16) {
+        if let Some(queue) = self.queues.get_mut(usize::from(queue)) {
+            queue.last_pace = Pace::Moving;
+        }
     }
 
     /// Whether the HCA has any packet.
@@ -433,9 +440,6 @@ impl Ring {
         queue.posted = queue.posted.checked_sub(1)?;
         (queue.overdue, queue.pace) = (queue.overdue.saturating_sub(1), Pace::Moving);
         let index = queue.slots.pop_front()?;
-        if queue.slots.is_empty() {
-            queue.last_pace = Pace::Moving;
-        }
         self.free.push_back(index);
         let slot = self.slots.get_mut(usize::from(index))?;
         if let Some(spare) = slot.spare.take() {

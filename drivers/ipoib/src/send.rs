@@ -254,6 +254,7 @@ impl Sender {
 
     /// Fails the packets of a QP that has been destroyed.
     pub fn reclaim(&mut self, queue: u16, done: &mut Completed) {
+        self.ring.forgive(queue);
         while let Some(slot) = self.ring.retire(queue) {
             self.traffic.errors += u64::from(slot.frame.take().is_some());
             if let Some((list, _)) = slot.send.take() {

@@ -117,7 +117,10 @@ fn a_failed_card_is_reset_and_its_clients_reconnect() -> Result<()> {
             let (log, expected) = (bench.news(), format!("resetting the card: {cause}"));
             assert!(matches!(&log[..], [line] if line.starts_with(&expected)), "{cause}: {log:#?}");
         }
-        assert_eq!(logged(bench.machine(), "").len(), cases.len(), "no other driver repeats it");
+        // A peer rejects the first request from a QP whose number it still knows.
+        let mut log = logged(bench.machine(), "");
+        log.retain(|line| !line.ends_with("rejected the request"));
+        assert_eq!(log.len(), cases.len(), "another driver repeats a failure: {log:#?}");
         bench.unload()?;
     }
     Ok(())

@@ -6,7 +6,12 @@ use anyhow::{Context, Result, bail, ensure};
 use ribs_package::Package;
 use ribs_sim_kernel::{DeviceInfo, DeviceState, Setting};
 
-use super::{Plan, any_time, faults::Restarts, plan::Step, site::Site};
+use super::{
+    Plan, any_time,
+    faults::{Class, Restarts},
+    plan::Step,
+    site::Site,
+};
 use crate::{MachineId, World};
 
 /// How long a fault may come after the traffic that it is to meet.
@@ -81,7 +86,10 @@ impl Run {
             let effective = self.stage(&round)?;
             let is_starting = index == 0 && self.plan.is_hasty;
             self.help(&round, &effective, is_starting)?;
-            self.recover(effective.len())?;
+            // What befalls the fabric may show only after its end.
+            let is_of_fabric = |step: &&Step| step.fault.class == Class::Fabric;
+            let others = effective.iter().filter(|step| !is_of_fabric(step));
+            self.recover(round.iter().filter(is_of_fabric).chain(others).count())?;
         }
         self.site.world.unload().context("unloading")?;
         self.check_logs(0)
