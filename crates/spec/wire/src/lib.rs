@@ -11,6 +11,7 @@
 mod address;
 pub mod cm;
 pub mod directed;
+pub mod dm;
 pub mod header;
 pub mod ipoib;
 pub mod layout;
@@ -19,9 +20,11 @@ pub mod mad;
 pub mod packet;
 pub mod partitions;
 pub mod perf;
+pub mod records;
 pub mod rmpp;
 pub mod sa;
 pub mod smp;
+pub mod srp;
 
 pub use address::{Gid, Guid, lid, pkey, qp};
 pub use link::{LinkSpeed, LinkWidth, Mtu, Rate};
