@@ -2,7 +2,7 @@
 
 use ribs_wire::{
     mad::AttributeId,
-    smp::{NodeInfo, NodeType, PKeyTable, PortInfo, PortState, Smp, SwitchInfo},
+    smp::{NodeDescription, NodeInfo, NodeType, PKeyTable, PortInfo, PortState, Smp, SwitchInfo},
 };
 
 use super::{
@@ -51,10 +51,18 @@ impl Manager {
         let last_port = if is_switch { info.num_ports() } else { end_port };
         let ports = memory::filled(usize::from(last_port) + 1, Port::default())?;
         let index = self.found.nodes.len();
-        let node = Node { guid: info.port_guid(), end_port, parent, ports, ..Node::default() };
+        let node = Node {
+            guid: info.port_guid(),
+            info: *info,
+            end_port,
+            parent,
+            ports,
+            ..Node::default()
+        };
         memory::push(&mut self.found.nodes, node)?;
 
         self.read(index, Smp::get::<PKeyTable>(0))?;
+        self.read(index, Smp::get::<NodeDescription>(0))?;
         if is_switch {
             self.read(index, Smp::get::<SwitchInfo>(0))?;
         } else {
@@ -71,6 +79,7 @@ impl Manager {
         let Some(node) = self.found.nodes.get_mut(index) else { return Ok(()) };
         match answer.header.attribute_id() {
             AttributeId::PKEY_TABLE => node.pkeys = Some(answer.attribute()),
+            AttributeId::NODE_DESCRIPTION => node.description = answer.attribute(),
             AttributeId::SWITCH_INFO => {
                 let info: SwitchInfo = answer.attribute();
                 // Clearing the flag before the ports are read means that no change goes unseen.

@@ -21,7 +21,7 @@ use ribs_wire::{
     sa::JoinState,
     smp::{PKeyTable, SmInfo, SmState, Smp, SwitchInfo},
 };
-use sa::Groups;
+use sa::{Groups, Transfers};
 use subnet::Subnet;
 
 use crate::memory::{self, OutOfMemory};
@@ -158,6 +158,7 @@ pub struct Manager {
     groups: Groups,
     requests: Requests,
     replies: VecDeque<Datagram>,
+    transfers: Transfers,
     events: VecDeque<Event>,
 }
 
@@ -179,6 +180,7 @@ impl Manager {
             groups,
             requests: Requests::new()?,
             replies: VecDeque::new(),
+            transfers: Transfers::default(),
             events: VecDeque::new(),
         })
     }
@@ -208,7 +210,8 @@ impl Manager {
                 self.sm_info(now, datagram.mad.into()).into()
             }
             (false, method) if header.class() == Class::SUBN_ADM && !method.is_response() => {
-                self.administer(datagram.lid, datagram.mad.into()).into()
+                let Some(answer) = self.administer(now, datagram) else { return };
+                answer.into()
             }
             _ => return,
         };
@@ -239,13 +242,16 @@ impl Manager {
         if let Some(smp) = self.requests.poll(now) {
             return Some(Datagram { lid: lid::PERMISSIVE, qp: qp::SMI, mad: smp.into() });
         }
+        if let Some(segment) = self.transfers.poll(now) {
+            return Some(segment);
+        }
         // A new member may send as soon as it has its answer, so the tree comes first.
         if self.requests.is_routing_multicast() { None } else { self.replies.pop_front() }
     }
 
     pub fn deadline(&self) -> Option<Duration> {
         let sweep = (self.phase == Phase::Idle).then_some(self.next_sweep);
-        sweep.into_iter().chain(self.requests.deadline()).min()
+        sweep.into_iter().chain(self.requests.deadline()).chain(self.transfers.deadline()).min()
     }
 
     pub fn poll_event(&mut self) -> Option<Event> {

@@ -5,7 +5,7 @@ use core::iter;
 
 use ribs_wire::{
     Gid, Guid, Mtu,
-    smp::{MAX_HOPS, PKeyTable, PortInfo, Smp, SwitchInfo},
+    smp::{MAX_HOPS, NodeDescription, NodeInfo, PKeyTable, PortInfo, Smp, SwitchInfo},
 };
 
 /// A port of a node, by the node's index.
@@ -32,6 +32,8 @@ pub struct Node {
     pub parent: Option<End>,
     /// By number.
     pub ports: Vec<Port>,
+    pub info: NodeInfo,
+    pub description: NodeDescription,
     pub pkeys: Option<PKeyTable>,
     pub switch_info: Option<SwitchInfo>,
     /// 0 until it is assigned.

@@ -1,29 +1,51 @@
-//! Subnet administration (15): single records only, as there is no RMPP.
+//! Subnet administration (15).
 
 mod groups;
 mod membership;
 mod path;
+mod records;
+mod transfers;
+
+use alloc::vec::Vec;
+use core::time::Duration;
 
 pub use groups::Groups;
 use ribs_wire::{
     Mtu, Rate,
     mad::{AttributeId, BASE_VERSION, Class, ClassPortInfo, MadStatus, Method},
+    records::CAPABILITY_MATCH_SUPPORTED,
     sa::{McMemberMask, PathMask, RmppHeader, SaMad, Selector},
 };
+pub use transfers::Transfers;
 
-use super::{Manager, PACKET_LIFE};
+use super::{Datagram, Manager, PACKET_LIFE};
 
 impl Manager {
-    pub(super) fn administer(&mut self, requester: u16, mut mad: SaMad) -> SaMad {
-        let status = self.serve(requester, &mut mad).err().unwrap_or(MadStatus::OK);
-        self.was_short |= status == MadStatus::SA_NO_RESOURCES;
-        mad.header = mad.header.response(status);
+    /// The reply, unless it goes out as a table or none is due.
+    pub(super) fn administer(&mut self, now: Duration, request: &Datagram) -> Option<SaMad> {
+        if Transfers::concern(&request.mad) {
+            self.transfers.receive(now, request);
+            return None;
+        }
+        let mut mad = SaMad::from(request.mad);
+        let served = self.serve(request.lid, &mut mad);
+        mad.header = mad.header.response(MadStatus::OK);
         mad.rmpp = RmppHeader::ZERO;
         mad.sm_key = 0.into();
-        mad
+        let status = match served {
+            Ok(None) => MadStatus::OK,
+            Ok(Some(table)) => {
+                self.transfers.begin(now, Datagram { mad: mad.into(), ..*request }, table).err()?
+            }
+            Err(status) => status,
+        };
+        self.was_short |= status == MadStatus::SA_NO_RESOURCES;
+        mad.header.set_status(status);
+        Some(mad)
     }
 
-    fn serve(&mut self, requester: u16, mad: &mut SaMad) -> Result<(), MadStatus> {
+    /// Gives the records of a table; any other answer is left in `mad`.
+    fn serve(&mut self, requester: u16, mad: &mut SaMad) -> Result<Option<Vec<u8>>, MadStatus> {
         if !mad.header.has_known_version() {
             return Err(MadStatus::BAD_VERSION);
         }
@@ -33,7 +55,7 @@ impl Manager {
                 &ClassPortInfo::ZERO
                     .with_base_version(BASE_VERSION)
                     .with_class_version(Class::SUBN_ADM.version())
-                    .with_capability_mask(UD_MULTICAST_SUPPORTED)
+                    .with_capability_mask(UD_MULTICAST_SUPPORTED | CAPABILITY_MATCH_SUPPORTED)
                     .with_resp_time_value(PACKET_LIFE),
             ),
             (AttributeId::PATH_RECORD, Method::GET) => {
@@ -51,12 +73,16 @@ impl Manager {
                     _ => self.leave(requester, record, mask),
                 }?);
             }
+            (
+                AttributeId::NODE_RECORD | AttributeId::PORT_INFO_RECORD,
+                Method::GET | Method::GET_TABLE,
+            ) => return self.records(mad),
             (_, Method::GET | Method::SET | Method::DELETE) => {
                 return Err(MadStatus::UNSUPPORTED_ATTRIBUTE);
             }
             _ => return Err(MadStatus::UNSUPPORTED_METHOD),
         }
-        Ok(())
+        Ok(None)
     }
 }
 
