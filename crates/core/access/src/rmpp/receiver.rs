@@ -55,7 +55,10 @@ impl Transfer {
         let repeats = announced.div_ceil(PAYLOAD_SIZE).saturating_sub(1);
         let expected = (announced - repeats * class_header).saturating_add(PAYLOAD_START);
         let fits = expected.max(self.message.len() + bytes.len()) <= MAX_MAD_SIZE;
-        if !fits || bytes.len() > room || self.message.try_reserve(bytes.len()).is_err() {
+        if !fits
+            || bytes.len() > room
+            || !crate::found_room(self.message.try_reserve(bytes.len()), "a received MAD")
+        {
             return Err(RmppStatus::RESOURCES_EXHAUSTED);
         }
         self.message.extend_from_slice(bytes);
@@ -161,7 +164,9 @@ impl Receiver {
             let oldest = self.0.iter().position(|transfer| transfer.complete);
             self.0.remove(oldest.ok_or(RmppStatus::RESOURCES_EXHAUSTED)?);
         }
-        self.0.try_reserve(1).map_err(|_| RmppStatus::RESOURCES_EXHAUSTED)?;
+        if !crate::found_room(self.0.try_reserve(1), "a received MAD") {
+            return Err(RmppStatus::RESOURCES_EXHAUSTED);
+        }
         self.0.push(Transfer {
             peer: *from,
             first: *first,
