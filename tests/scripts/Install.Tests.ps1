@@ -21,7 +21,7 @@ function Assert-Refused([string]$Folder, [hashtable]$Arguments, [string[]]$Words
 }
 
 function Assert-Running([string]$Version, [int]$Adapters) {
-    Assert-Equal (Get-Store | ForEach-Object { $_.Version }) $Version, $Version
+    Assert-Equal (Get-Store | ForEach-Object { $_.Version }) (@($Version) * 4)
     Assert-Equal (@(Get-Hca) + @(Get-Adapter) | ForEach-Object { "$($_.Version) $($_.Problem)" } | Select-Object -Unique) "$Version 0"
     Assert-Equal $Vm.LoadedBus, @(Get-Adapter).Count $Version, $Adapters
 }

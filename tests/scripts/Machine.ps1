@@ -44,6 +44,12 @@ function Add-Device([string]$Instance, [string]$Id, [string]$Parent) {
 
 function Add-Card { Add-Device $Card 'PCI\VEN_15B3&DEV_6274' }
 
+# With an SRP controller, both started.
+function Add-IoUnit {
+    (Add-Device 'RIBS\V1\UNIT' 'RIBS\IB_IOU' $Card).Problem = 0
+    (Add-Device 'RIBS\V2\CONTROLLER' 'RIBS\C0100c609ep0108' 'RIBS\V1\UNIT').Problem = 0
+}
+
 function Get-Device([string]$Instance) { $Vm.Devices.Where({ $_.Instance -eq $Instance })[0] }
 
 # A card's short ID is only among its compatible IDs.
@@ -51,7 +57,7 @@ function Get-HardwareId([hashtable]$Device) { if ($Device.Id -like 'PCI*') { "$(
 
 function Get-Hca { $Vm.Devices.Where({ $_.Id -match '15B3|ribs_soft' }) }
 
-function Get-Adapter { $Vm.Devices.Where({ $_.Parent -and $_.Present -and $_.Problem -eq 0 }) }
+function Get-Adapter { $Vm.Devices.Where({ $_.Id -eq 'RIBS\IPoIB' -and $_.Present -and $_.Problem -eq 0 }) }
 
 function Get-Store {
     foreach ($path in [IO.Directory]::GetFiles((Get-MachinePath 'C:\Windows\INF'), 'oem*.inf')) {

@@ -37,8 +37,8 @@ Test-Case 'Hyper-V: an old snapshot passes, with clean errors when resources are
     try { $result = Invoke-Verifier $HyperV 0 } finally { [cultureinfo]::CurrentCulture = $culture }
     Assert-Equal $result.Xml.SelectNodes('//testcase[not(failure | skipped) and number(@time) >= 0]').Count 14
     Assert-Equal $Vm.Calls.Where({ $_ -like 'verifier /flags*' }) @(
-        'verifier /flags 0x22209BB /driver ibbus.sys ibsoft.sys ipoib.sys ndis.sys'
-        'verifier /flags 0x22209BB /faults 599   2 /driver ibbus.sys ibsoft.sys ipoib.sys')
+        'verifier /flags 0x22209BB /driver ibbus.sys ibsoft.sys ipoib.sys ndis.sys ibiou.sys ibsrp.sys'
+        'verifier /flags 0x22209BB /faults 599   2 /driver ibbus.sys ibsoft.sys ipoib.sys ibiou.sys ibsrp.sys')
     Assert-Contains $result.Files['report/steps.log'] @(
         'traffic: Of 100 packets, Ethernet 2 sent 100 and Ethernet 3 received 100.'
         'traffic: Of 100 packets, Ethernet 3 sent 100 and Ethernet 2 received 100.'
@@ -52,11 +52,13 @@ Test-Case 'SSH: a card is verified too and pings its peer, and each cycle is a s
     New-Machine
     Add-Card
     $Vm.State = 'Off'
+    $Vm.Before.cycle = { $Vm.Before.Remove('cycle'); Add-IoUnit }
     $result = Invoke-Verifier ($Ssh + @{ Port = 2222; Peer = '192.0.2.1'; Address = '192.0.2.2'; SkipLowResources = $true }) 0 2
     Assert-Equal $Vm.Calls.Where({ $_ -like 'ssh * -Step cycle *' }).Count 2
     $shipped = Get-ChildItem -LiteralPath $Folder -Filter 'ribs-*' -Directory | ForEach-Object { $_.GetFiles('*.sys').Name }
     Assert-Equal ($Vm.Verifier.Drivers | Sort-Object) ($shipped + 'ndis.sys' | Sort-Object)
     Assert-Contains "$($Vm.Calls)" '-o Port=2222', "disable $Card"
+    Assert-Equal $Vm.Calls.Where({ $_ -like 'disable RIBS\V*' }) 'disable RIBS\V1\UNIT'
     Assert-Contains $result.Files['report/steps.log'] 'Ethernet 5 sent 100 and Ethernet 5 received 100'
 }
 
@@ -81,6 +83,7 @@ Test-Case 'each thing that the test looks for can fail it' {
             { $Vm.Unverified = 'ipoib.sys', 'ndis.sys' }, @{ 'standard: drivers verified' = 'as loaded: ipoib.sys, ndis.sys.' }), @(
             { $Vm.Before.links = { $Vm.Verifier = $null } }, @{ 'standard: drivers verified' = 'as loaded: ibbus.sys, ibsoft.sys' }), @(
             { $Vm.Before.links = { $Vm.Verifier.Flags -= 0x80 } }, @{ 'standard: drivers verified' = 'checks 0x80 as off' }), @(
+            { $Vm.Before.links = { Add-IoUnit }; $Vm.Unverified = 'ibiou.sys', 'ibsrp.sys' }, @{ 'standard: drivers verified' = 'as loaded: ibiou.sys, ibsrp.sys.' }), @(
             { $Vm.LinkUp = $false }, @{ 'standard: links up' = '0 of its 2 adapters' }), @(
             { $Vm.Lossy = $true }, @{ 'standard: traffic' = 'No traffic', 'sent 100 and Ethernet 3 received 99' }), @(
             { $Vm.Before.cycle = { $Vm.Busy = $true } }, @{ 'standard: disable and enable' = 'without restarting' }), @(

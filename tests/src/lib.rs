@@ -33,11 +33,13 @@ pub fn release() -> PathBuf {
 }
 
 fn open(folder: &Path) -> Vec<Package> {
-    Package::open_all(folder)
-        .unwrap_or_else(|error| panic!("{error}\n`cargo xtask test` builds the packages"))
+    let mut packages = Package::open_all(folder)
+        .unwrap_or_else(|error| panic!("{error}\n`cargo xtask test` builds the packages"));
+    packages.sort_by_key(|it| !["ribs-hca.inf", "ribs-ipoib.inf"].contains(&&*it.inf_name));
+    packages
 }
 
-/// The release packages, by name: `ribs-hca`, then `ribs-ipoib`.
+/// The release packages: `ribs-hca`, `ribs-ipoib`, `ribs-iou` and `ribs-srp`.
 pub fn packages() -> &'static [Package] {
     static PACKAGES: LazyLock<Vec<Package>> = LazyLock::new(|| open(&release()));
     &PACKAGES

@@ -17,7 +17,7 @@ use crate::abi::{Abi, is_public, text};
 
 const PREAMBLE: &str = include_str!("preamble.h");
 const PREFIX: &str = "IB_";
-const EDGES: [&str; 2] = ["ClInterface", "AlInterface"];
+const EDGES: [&str; 3] = ["ClInterface", "AlInterface", "IoInterface"];
 
 fn checkout(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)

@@ -27,6 +27,10 @@ DEFINE_GUID(GUID_IB_CL_INTERFACE,
 // The historic spelling of GUID_IB_CL_INTERFACE.
 #define GUID_IB_CI_INTERFACE GUID_IB_CL_INTERFACE
 
+// Identifies IB_IO_INTERFACE.
+DEFINE_GUID(GUID_IB_IO_INTERFACE,
+    0x6f0c5b9d, 0x3a41, 0x4e87, 0xb2, 0xd6, 0x19, 0xc8, 0x4e, 0x7a, 0x05, 0xf3);
+
 // Identifies IB_AL_INTERFACE.
 DEFINE_GUID(GUID_IB_AL_INTERFACE,
     0x3e790822, 0xee5f, 0x49a1, 0x87, 0x81, 0x72, 0x20, 0x3a, 0x9e, 0x97, 0x53);
@@ -842,6 +846,9 @@ typedef UINT32 IB_EVENT_KIND;
 #define IB_EVENT_KIND_SRQ_LIMIT_REACHED 17
 // An SRQ has failed, and its QPs with it.
 #define IB_EVENT_KIND_SRQ_ERROR 18
+// An I/O unit has come or gone, or its controllers, its services or the ways to it have
+// changed.
+#define IB_EVENT_KIND_IO_CHANGE 19
 
 // Something that happened to an HCA, one of its ports, or a queue.
 typedef struct {
@@ -1376,6 +1383,83 @@ typedef struct {
 } IB_AL_INTERFACE;
 // The version that this header declares.
 #define IB_AL_INTERFACE_VERSION 1
+
+// An I/O controller's profile (IBA 16.3.3.4).
+typedef struct {
+    // Not zero.
+    UINT64 guid;
+    // The vendor's OUI.
+    UINT32 vendor_id;
+    // The vendor's number for it.
+    UINT32 device_id;
+    // The OUI of the enclosure's vendor.
+    UINT32 subsystem_vendor_id;
+    // That vendor's number for it.
+    UINT32 subsystem_id;
+    // The longest message that it takes, in bytes.
+    UINT32 send_size;
+    // The longest RDMA transfer that it makes, in bytes.
+    UINT32 rdma_size;
+    // The vendor's version of it.
+    UINT16 device_version;
+    // The kind of I/O.
+    UINT16 io_class;
+    // The kind within that class.
+    UINT16 io_subclass;
+    // The protocol that it speaks.
+    UINT16 protocol;
+    // The protocol's version.
+    UINT16 protocol_version;
+    // How many messages it can queue.
+    UINT16 send_queue_depth;
+    // Its place in the unit, from 1.
+    UINT16 slot;
+    // How many RDMA reads it serves at once.
+    UINT8 rdma_read_depth;
+    // The mask of the operations that it supports.
+    UINT8 operations;
+    // Meant to be UTF-8 that is padded with NULs, but exactly as the unit sent it.
+    UINT8 name[64];
+} IB_IO_CONTROLLER;
+
+// A controller's service (IBA 16.3.3.5), and one way to it.
+typedef struct {
+    // What to connect to.
+    UINT64 service_id;
+    // Meant to be UTF-8 that is padded with NULs, but exactly as the unit sent it.
+    UINT8 name[40];
+    // The unit's port.
+    IB_GID dgid;
+    // The local port.
+    UINT16 port;
+    // The partition.
+    UINT16 pkey;
+    // Zero.
+    UINT32 reserved;
+} IB_IO_SERVICE;
+
+// What ibbus knows of an I/O unit. The devices of a unit and of its controllers offer it, beside
+// IB_AL_INTERFACE, whose `port` says nothing about where the unit is.
+//
+// Each function fills in up to `room` entries, and returns how many there are in all. The answers
+// change only before IB_EVENT_KIND_IO_CHANGE.
+typedef struct {
+    // The size, version and `context`.
+    INTERFACE header;
+    // The unit's node GUID.
+    UINT64 unit_guid;
+    // On a controller's device, the controller's GUID; otherwise zero.
+    UINT64 controller_guid;
+    // Lists the unit's controllers, each once. At most DISPATCH_LEVEL.
+    // IRQL: <= DISPATCH_LEVEL
+    SIZE_T (*query_controllers)(IB_HANDLE context, IB_IO_CONTROLLER *controllers, SIZE_T room);
+    // Lists a controller's services, each once for every pair of ports between which it can be
+    // reached. At most DISPATCH_LEVEL.
+    // IRQL: <= DISPATCH_LEVEL
+    SIZE_T (*query_services)(IB_HANDLE context, UINT64 controller_guid, IB_IO_SERVICE *services, SIZE_T room);
+} IB_IO_INTERFACE;
+// The version that this header declares.
+#define IB_IO_INTERFACE_VERSION 1
 
 // Whose port numbers a service uses.
 typedef UINT8 IB_IP_PROTOCOL;

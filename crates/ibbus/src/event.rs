@@ -39,6 +39,9 @@ open_enum! {
         SRQ_LIMIT_REACHED = 17,
         /// An SRQ has failed, and its QPs with it.
         SRQ_ERROR = 18,
+        /// An I/O unit has come or gone, or its controllers, its services or the ways to it have
+        /// changed.
+        IO_CHANGE = 19,
     }
 }
 

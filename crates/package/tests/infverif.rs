@@ -48,8 +48,12 @@ fn refusal(bytes: &[u8]) -> Option<String> {
 
 #[test]
 fn our_infs_keep_the_rules() {
-    let shipped =
-        [include_str!("../../../inf/ribs-hca.inf"), include_str!("../../../inf/ribs-ipoib.inf")];
+    let shipped = [
+        include_str!("../../../inf/ribs-hca.inf"),
+        include_str!("../../../inf/ribs-ipoib.inf"),
+        include_str!("../../../inf/ribs-iou.inf"),
+        include_str!("../../../inf/ribs-srp.inf"),
+    ];
     for text in shipped.into_iter().chain([INF]) {
         assert_eq!(refusal(text.as_bytes()), None);
     }

@@ -18,7 +18,7 @@ use triomphe::Arc;
 use crate::{lower::Socket, upper::PortChild};
 
 /// The kind of bus that our children are on.
-const GUID_BUS_TYPE_RIBS: Guid = Guid::from_u128(0x87dd9168_eb33_4065_89d3_3c0fc8ecf9b8);
+pub const GUID_BUS_TYPE_RIBS: Guid = Guid::from_u128(0x87dd9168_eb33_4065_89d3_3c0fc8ecf9b8);
 
 fn add(passive: &Passive, name: &str, child: PortChild, children: &mut Children) -> Result {
     let PortChild { port, pkey, .. } = child;

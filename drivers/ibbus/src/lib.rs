@@ -10,9 +10,11 @@ extern crate alloc;
 
 mod adapter;
 mod children;
+mod discovery;
 mod lower;
 mod reference;
 mod service;
+mod units;
 mod upper;
 
 use ibbus::Status;
@@ -23,28 +25,39 @@ use ribs_wdm::{
 };
 use triomphe::Arc;
 
-use crate::{adapter::Adapter, children::Settings, lower::Socket, service::Service};
+use crate::{
+    adapter::Adapter,
+    children::Settings,
+    discovery::{Sweeper, Sweeps},
+    lower::Socket,
+    service::Service,
+};
 
 ribs_wdm::driver!(name: "ibbus", tag: b"Rbus", entry: pnp::register::<Bus>);
 
 struct Bus {
     socket: Arc<Socket>,
     settings: Mutex<Settings>,
+    sweeps: Arc<Sweeps>,
 }
 
 impl Driver for Bus {
     const ROLE: Role = Role::Filter;
-    type Started = Service;
+    type Started = (Service, Sweeper);
 
     fn add(_: &Passive, _: &Stack) -> Result<Self> {
-        Ok(Self { socket: shared(Socket::default())?, settings: Mutex::new(Settings::default())? })
+        Ok(Self {
+            socket: shared(Socket::default())?,
+            settings: Mutex::new(Settings::default())?,
+            sweeps: Sweeps::new()?,
+        })
     }
 
     fn query_interface(&self, _: &Passive, request: &InterfaceRequest) -> Option<Result> {
         request.serve(|| Ok(lower::table(&self.socket)))
     }
 
-    fn start(&self, passive: &Passive, _: &Stack, _: &Resources) -> Result<Service> {
+    fn start(&self, passive: &Passive, stack: &Stack, _: &Resources) -> Result<Self::Started> {
         let Some(hca) = self.socket.hca() else {
             error!("the function driver has started without registering an HCA");
             return Err(Status::INVALID_STATE.into());
@@ -53,7 +66,14 @@ impl Driver for Bus {
         let (guid, ports) = (attributes.node_guid, attributes.ports);
         let service = Adapter::new(guid, ports).and_then(|adapter| {
             self.socket.connect(adapter.clone());
-            Service::start(passive, adapter, hca)
+            let service = Service::start(passive, adapter, hca)?;
+            match Sweeper::start(passive, stack, &self.socket, &self.sweeps) {
+                Ok(sweeper) => Ok((service, sweeper)),
+                Err(status) => {
+                    service.stop(passive, Stop::Orderly);
+                    Err(status)
+                }
+            }
         });
         service
             .inspect(|_| info!("serving HCA {guid:#018x}, ports: {ports}"))
@@ -64,21 +84,27 @@ impl Driver for Bus {
         &self,
         passive: &Passive,
         stack: &Stack,
-        service: &Service,
+        (service, _): &Self::Started,
         children: &mut Children,
     ) -> Result {
         let mut settings = self.settings.lock(passive);
-        settings.refresh(&stack.settings(passive)?)?;
-        settings.add_children(passive, &self.socket, service.port_count(), children)
+        let named = stack.settings(passive).and_then(|key| {
+            self.sweeps.scan(passive, &key)?;
+            settings.refresh(&key)?;
+            settings.add_children(passive, &self.socket, service.port_count(), children)?;
+            units::add_children(passive, &self.socket, &self.sweeps, children)
+        });
+        named.inspect_err(|_| self.sweeps.scan_failed())
     }
 
-    fn stop(&self, passive: &Passive, service: Service, why: Stop) {
+    fn stop(&self, passive: &Passive, (service, sweeper): Self::Started, why: Stop) {
+        drop(sweeper);
         service.stop(passive, why);
     }
 
     /// The children get their power back after this. So their drivers find an HCA that works, and
     /// clients that open then hear nothing of its loss.
-    fn power_up(&self, passive: &Passive, _: &Stack, service: &mut Service) -> Result {
+    fn power_up(&self, passive: &Passive, _: &Stack, (service, _): &mut Self::Started) -> Result {
         service.await_hca(passive);
         Ok(())
     }

@@ -27,40 +27,49 @@ pub struct PortChild {
 
 impl Child for PortChild {
     fn query_interface(&self, _: &Passive, request: &InterfaceRequest) -> Option<ribs_wdm::Result> {
-        request.serve(|| {
-            let (hca, adapter) =
-                self.socket.hca().zip(self.socket.adapter()).ok_or(Status::LOST)?;
-            let port = self.port;
-            let gid = ribs_wire::Gid(adapter.access(|access| access.query_port(port))?.gid);
-            Ok(AlInterface {
-                header: reference::header::<AlInterface, _>(adapter),
-                hca: hca.table().hca,
-                verbs: hca.table().verbs,
-                port_guid: gid.guid().0,
-                port,
-                pkey: self.pkey,
-                open,
-                close,
-                query_port,
-                find_pkey,
-                send_mad,
-                query_path,
-                query_group,
-                join,
-                leave,
-                cancel,
-                query_table,
-                serve_class,
-                listen,
-                connect,
-                look_up,
-                query_connection,
-                accept,
-                establish,
-                answer,
-                reject,
-                disconnect,
-            })
+        request.serve(|| self.table())
+    }
+}
+
+impl PortChild {
+    /// The upper edge for ibbus's own use.
+    pub fn edge(&self) -> Result<ibbus::upper::Interface> {
+        // SAFETY: the table is the one that a query gives, with its reference.
+        unsafe { ibbus::upper::Interface::new(self.table()?, ribs_wdm::is_passive) }
+    }
+
+    fn table(&self) -> Result<AlInterface> {
+        let (hca, adapter) = self.socket.hca().zip(self.socket.adapter()).ok_or(Status::LOST)?;
+        let port = self.port;
+        let gid = ribs_wire::Gid(adapter.access(|access| access.query_port(port))?.gid);
+        Ok(AlInterface {
+            header: reference::header::<AlInterface, _>(adapter),
+            hca: hca.table().hca,
+            verbs: hca.table().verbs,
+            port_guid: gid.guid().0,
+            port,
+            pkey: self.pkey,
+            open,
+            close,
+            query_port,
+            find_pkey,
+            send_mad,
+            query_path,
+            query_group,
+            join,
+            leave,
+            cancel,
+            query_table,
+            serve_class,
+            listen,
+            connect,
+            look_up,
+            query_connection,
+            accept,
+            establish,
+            answer,
+            reject,
+            disconnect,
         })
     }
 }

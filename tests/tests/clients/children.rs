@@ -24,6 +24,8 @@ impl Bus {
         }
         let card = world.plug(machine, 0, |_| ())?;
         let hca = world.finish(&card.started)?;
+        // For the link, whose coming would pass for a complaint.
+        world.run_for(Duration::from_secs(1))?;
         Ok(Self { world, machine, hca })
     }
 

@@ -30,7 +30,7 @@ fn c_and_rust_agree_on_every_layout() -> Result<()> {
     let assertions = include!("members.in").join("\n");
     let folder = tempfile::tempdir()?;
     let source = folder.path().join("layouts.c");
-    let guids = [(GUID_IB_AL_INTERFACE, "AL"), (GUID_IB_CL_INTERFACE, "CL")].map(|(guid, edge)| {
+    let guids = [(GUID_IB_AL_INTERFACE, "AL"), (GUID_IB_CL_INTERFACE, "CL"), (GUID_IB_IO_INTERFACE, "IO")].map(|(guid, edge)| {
         let guid = guid.to_u128();
         let bytes = (guid as u64).to_be_bytes().map(|byte| byte.to_string()).join(", ");
         let (a, b, c) = ((guid >> 96) as u32, (guid >> 80) as u16, (guid >> 64) as u16);

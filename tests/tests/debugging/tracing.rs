@@ -132,7 +132,7 @@ fn a_session_gets_its_levels_while_it_runs() -> Result<()> {
 #[test]
 fn the_manual_has_each_providers_guid() -> Result<()> {
     let manual = fs::read_to_string(checkout("docs/debugging.md"))?;
-    for provider in ["Ribs.Bus", "Ribs.Mthca", "Ribs.Soft", "Ribs.Ipoib"] {
+    for provider in ["Ribs.Bus", "Ribs.Mthca", "Ribs.Soft", "Ribs.Ipoib", "Ribs.Iou", "Ribs.Srp"] {
         let cells = format!("`{provider}` | `{}`", guid_text(guid_of(provider)));
         assert!(manual.contains(&cells), "{cells}");
     }

@@ -1,8 +1,11 @@
 //! The WinDbg script, and the views in the PDBs.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use ribs_sim::Options;
-use ribs_tests::{ADDRESSES, Pair, debug_packages, packages};
+use ribs_sim_hca::Model;
+use ribs_tests::{ADDRESSES, Pair, debug_packages, packages, world};
 
 use crate::{alpha, debugger::Debugger, printed, provoke_warnings};
 
@@ -99,5 +102,25 @@ fn the_software_hca_has_a_ring_qps_a_provider_and_a_tag_too() -> Result<()> {
     assert_eq!(tags.map(|(_, tag)| tag).collect::<Vec<_>>(), [*b"Rsof"]);
     let dump = alpha(&pair).secondary_dump_data(1 << 20);
     assert!(pair.world.finish(&dump)?.iter().any(|block| block.component == "Ribs.Soft"));
+    Ok(())
+}
+
+#[test]
+fn the_storage_drivers_have_rings_providers_and_tags_too() -> Result<()> {
+    let mut world = world(&[Model::Lx; 2], Options::default());
+    let machine = world.add_machine("alpha", packages());
+    world.plug(machine, 0, |_| ())?;
+    world.add_io_unit(1)?;
+    world.run_for(Duration::from_secs(5))?;
+    let output = Debugger::open(packages())?.run_script(Some(&world[machine]))?;
+    let dump = world.finish(&world[machine].secondary_dump_data(1 << 20))?;
+    for (driver, tag, provider, words) in [
+        ("ibiou", b"Riou", "Ribs.Iou", "info: serving I/O unit"),
+        ("ibsrp", b"Rsrp", "Ribs.Srp", "info: logged in to target"),
+    ] {
+        assert!(items(&output, "Trace", driver).iter().any(|it| it.contains(words)), "{output}");
+        assert!(world[machine].pool_tags().contains(&(format!("{driver}.sys"), *tag)));
+        assert!(dump.iter().any(|block| block.component == provider));
+    }
     Ok(())
 }

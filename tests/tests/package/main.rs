@@ -52,6 +52,8 @@ fn each_inf_has_its_package_and_all_have_one_fresh_version() {
         "{contents:?}"
     );
     assert!(contents.contains(&("ribs-ipoib.inf", vec!["ipoib.sys"])), "{contents:?}");
+    assert!(contents.contains(&("ribs-iou.inf", vec!["ibiou.sys"])), "{contents:?}");
+    assert!(contents.contains(&("ribs-srp.inf", vec!["ibsrp.sys"])), "{contents:?}");
     let version = packages()[0].inf.driver_ver;
     assert!(version.year > 2000 && packages().iter().all(|it| it.inf.driver_ver == version));
 }

@@ -36,7 +36,7 @@ fn linker(folder: &Path) -> Result<Command> {
 
 fn import_library() -> Result<PathBuf> {
     let folder = folder("imports")?;
-    for module in ["ntoskrnl.exe", "hal.dll", "ndis.sys"] {
+    for module in ["ntoskrnl.exe", "hal.dll", "ndis.sys", "storport.sys"] {
         let names = routines().filter(|(_, it)| it.exported && it.module == module);
         let names = names.map(|(name, _)| name).collect::<Vec<_>>().join("\n");
         fs::write(
@@ -92,6 +92,14 @@ pub fn faulty() -> &'static Path {
 pub fn miniport() -> &'static Path {
     static IMAGE: LazyLock<PathBuf> = LazyLock::new(|| {
         from_c("miniport", &[checkout("tests/c/miniport/miniport.c")], &["-O0"]).unwrap()
+    });
+    &IMAGE
+}
+
+/// `virtual.sys`, built likewise.
+pub fn storport_miniport() -> &'static Path {
+    static IMAGE: LazyLock<PathBuf> = LazyLock::new(|| {
+        from_c("virtual", &[checkout("tests/c/virtual/virtual.c")], &["-O0"]).unwrap()
     });
     &IMAGE
 }

@@ -11,6 +11,7 @@ mod miniport;
 mod rules;
 mod rust;
 mod shipped;
+mod storport;
 
 use std::{fs, path::Path};
 

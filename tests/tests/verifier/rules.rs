@@ -1,4 +1,4 @@
-//! The manual's tables of rules, each row tripped by `faulty.sys` or `miniport.sys`.
+//! The manual's tables of rules, each row tripped by `faulty.sys`, `miniport.sys` or `virtual.sys`.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use ribs_sim::{Options, World};
 use ribs_sim_kernel::{DmaMode, Stop};
 use ribs_tests::checkout;
 
-use crate::{build, engine::Engine, install, miniport, printed};
+use crate::{build, engine::Engine, install, miniport, printed, storport};
 
 struct Rule {
     fault: String,
@@ -16,8 +16,8 @@ struct Rule {
     words: String,
 }
 
-/// Those of WDM, and those of NDIS.
-fn rules() -> [Vec<Rule>; 2] {
+/// Those of WDM, of NDIS and of Storport.
+fn rules() -> [Vec<Rule>; 3] {
     let row = |line: &str| {
         let [_, fault, code, words, _] = line.split('|').map(str::trim).collect::<Vec<_>>()[..]
         else {
@@ -27,8 +27,9 @@ fn rules() -> [Vec<Rule>; 2] {
         Some(Rule { fault: fault.into(), code, words: words.into() })
     };
     let manual = fs::read_to_string(checkout("docs/rules.md")).unwrap();
-    let parts = manual.split_once("\n## NDIS\n").expect("it has that heading");
-    <[&str; 2]>::from(parts).map(|part| part.lines().filter_map(row).collect())
+    let (wdm, rest) = manual.split_once("\n## NDIS\n").expect("it has that heading");
+    let (ndis, storport) = rest.split_once("\n## Storport\n").expect("it has that heading");
+    [wdm, ndis, storport].map(|part| part.lines().filter_map(row).collect())
 }
 
 /// Takes the driver's card through its whole life, twice.
@@ -91,8 +92,15 @@ fn each_rule_of_ndis_stops_its_fault() {
 }
 
 #[test]
+fn each_rule_of_storport_stops_its_fault() {
+    trip_all(storport::live, &rules()[2], |_| "virtual.sys!".into());
+}
+
+#[test]
 fn the_manual_lists_every_fault() -> Result<()> {
-    for (folder, rules) in ["tests/c/faulty", "tests/c/miniport"].into_iter().zip(rules()) {
+    for (folder, rules) in
+        ["tests/c/faulty", "tests/c/miniport", "tests/c/virtual"].into_iter().zip(rules())
+    {
         let mut faults = Vec::new();
         for file in build::files(&checkout(folder), "c")? {
             let text = fs::read_to_string(file)?;
@@ -102,6 +110,7 @@ fn the_manual_lists_every_fault() -> Result<()> {
         }
         let mut listed: Vec<_> = rules.into_iter().map(|rule| rule.fault).collect();
         faults.sort();
+        faults.dedup();
         listed.sort();
         assert!(!faults.is_empty());
         assert_eq!(faults, listed);

@@ -80,8 +80,8 @@ function Test-Traffic([object[]]$Packages, [int]$Patience, [string]$Address, [st
     if ($Peer) { Test-CardTraffic $Packages $Patience $Address $Peer }
 }
 
-# Disables and enables every adapter, or every HCA.
+# Disables and enables every adapter and I/O unit, or every HCA. A unit takes its controllers along.
 function Invoke-Cycle([object[]]$Packages, [bool]$Adapters) {
-    $devices = Get-RibsDevice $Packages | Where-Object { $_.Present -and $_.HardwareId -and $_.IsChild -eq $Adapters }
+    $devices = Get-RibsDevice $Packages | Where-Object { $_.Present -and $_.HardwareId -and $_.IsChild -eq $Adapters -and $_.Parent -notlike 'RIBS\*' }
     if (Restart-Device @($devices | ForEach-Object { $_.Instance })) { throw 'A device cannot be disabled without restarting Windows.' }
 }

@@ -24,10 +24,15 @@ $Packages = @(Get-RibsPackage $Folder)
 $Checks = 0x209BB -bor 0x200000 -bor 0x2000000
 $LowResourcesCheck = 0x4
 $FaultDelayMinutes = 2
+# These load only for an I/O unit on the fabric, which may turn up at any time.
+$StorageDrivers = [ordered]@{ 'ibiou.sys' = 'RIBS\IB_IOU'; 'ibsrp.sys' = 'RIBS\C*' }
 
+# Those that must have loaded.
 function Get-VerifiedDriver {
     'ibbus.sys', 'ibsoft.sys', 'ipoib.sys'
     if (Get-RibsHca $Packages | Where-Object HardwareId -ne $SoftwareHcaId) { 'mthca.sys' }
+    $started = @(Get-RibsDevice $Packages | Where-Object { $_.Present -and -not $_.Problem })
+    foreach ($driver in $StorageDrivers.Keys) { if ($started | Where-Object HardwareId -like $StorageDrivers[$driver]) { $driver } }
     # Failing its allocations would also cut the network that we are reached by.
     if (-not $LowResources) { 'ndis.sys' }
 }
@@ -56,8 +61,9 @@ function Enable-Verifier {
     $options = @('/flags', ('0x{0:X}' -f $Checks))
     # 6 % of the allocations, with any tag and for any program.
     if ($LowResources) { $options += '/faults', '599', '', '', "$FaultDelayMinutes" }
+    $drivers = @(Get-VerifiedDriver) + @($StorageDrivers.Keys) | Select-Object -Unique
     # With oneboot, a machine that crashes as it starts comes back and hands over the dump.
-    foreach ($arguments in @('/reset'), ($options + '/driver' + @(Get-VerifiedDriver)), @('/bootmode', 'oneboot')) {
+    foreach ($arguments in @('/reset'), ($options + '/driver' + $drivers), @('/bootmode', 'oneboot')) {
         # 2 asks for a restart.
         (Invoke-Tool verifier $arguments (0, 2)).Output
     }

@@ -16,8 +16,12 @@ const NTIFS_H: &str = include_str!("ntifs.h");
 const RUNTIME_C: &str = include_str!("runtime.c");
 
 /// Each import library, and the image whose exports it offers.
-const LIBRARIES: &[(&str, &str)] =
-    &[("ntoskrnl", "ntoskrnl.exe"), ("hal", "hal.dll"), ("ndis", "ndis.sys")];
+const LIBRARIES: &[(&str, &str)] = &[
+    ("ntoskrnl", "ntoskrnl.exe"),
+    ("hal", "hal.dll"),
+    ("ndis", "ndis.sys"),
+    ("storport", "storport.sys"),
+];
 
 /// Returns the value for `WDKContentRoot`.
 pub fn prepare() -> Result<PathBuf> {

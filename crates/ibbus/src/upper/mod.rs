@@ -18,6 +18,7 @@
 mod client;
 mod cm;
 mod connection;
+mod io;
 mod ip;
 mod management;
 mod table;
@@ -26,6 +27,7 @@ mod types;
 pub use client::{Client, Handler, Interface};
 pub use cm::*;
 pub use connection::{Connection, ConnectionEvent, Ending, Incoming, Listener, Lookup};
+pub use io::{GUID_IB_IO_INTERFACE, IoController, IoInterface, IoService, IoUnit};
 pub use ip::{IP_SERVICE_BASE, IpHeader, IpProtocol};
 pub use management::*;
 pub use table::{AlInterface, ClientCallbacks, GUID_IB_AL_INTERFACE};

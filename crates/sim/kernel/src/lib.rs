@@ -40,6 +40,7 @@ mod rtl;
 mod sched;
 mod setup;
 mod stop;
+mod storport;
 #[cfg(test)]
 mod testing;
 mod trap;
@@ -58,6 +59,7 @@ pub use sched::Task;
 use sched::TimerId;
 pub use setup::{Setting, SettingError};
 pub use stop::Stop;
+pub use storport::{Address, LogicalUnit, Operation, Payload, Reply, StorageAdapter, Submitted};
 
 /// Everything that a driver can import.
 const EXPORTS: &[&[&[Export]]] = &[
@@ -72,6 +74,7 @@ const EXPORTS: &[&[&[Export]]] = &[
     pnp::EXPORTS,
     registry::EXPORTS,
     rtl::EXPORTS,
+    storport::EXPORTS,
 ];
 
 /// Each names what an image that is being unloaded still holds in one module.

@@ -86,6 +86,7 @@ pub struct Kernel {
     pub(crate) pnp: pnp::State,
     pub(crate) registry: registry::State,
     pub(crate) setup: setup::State,
+    pub(crate) storport: crate::storport::State,
 }
 
 impl Machine {
@@ -122,6 +123,7 @@ impl Machine {
             pnp: Default::default(),
             registry: Default::default(),
             setup: Default::default(),
+            storport: Default::default(),
         };
         Self { kernel: Box::new(kernel), config }
     }

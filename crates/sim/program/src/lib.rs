@@ -6,6 +6,7 @@
 
 pub mod cli;
 mod demo;
+mod disk;
 mod ip;
 mod linux;
 mod live;
@@ -16,6 +17,7 @@ mod tap;
 mod traffic;
 mod world;
 
+pub use disk::{DiskLoad, block_command};
 pub use ip::{Lease, Stack};
 pub use live::{ping_live, tcp_echo_live};
 pub use world::{Card, MachineId, Options, StackId, World};

@@ -7,12 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use ibbus::upper::GUID_IB_IO_INTERFACE;
 use ribs_package::Package;
 use ribs_sim_base::{Clock, Entry, Trace};
 use ribs_sim_fabric::{Fabric, ManagerConfig, Topology};
 use ribs_sim_hca::{Hca, Probe};
 use ribs_sim_kernel::{DmaMode, Machine, Task};
 use ribs_sim_opensm::{Output, Pace, Workstation};
+use ribs_sim_srp::IoUnit;
 use ribs_wire::Guid;
 
 use crate::ip::Stack;
@@ -59,6 +61,8 @@ pub struct World {
     pub clock: Clock,
     pub trace: Trace,
     pub fabric: Fabric,
+    /// In the order of [`Self::add_io_unit`].
+    pub io_units: Vec<IoUnit>,
     topology: Topology,
     options: Options,
     machines: Vec<Machine>,
@@ -83,6 +87,7 @@ impl World {
             clock,
             trace,
             fabric,
+            io_units: Vec::new(),
             topology,
             options,
             machines,
@@ -105,6 +110,7 @@ impl World {
         let machine = Machine::new(ribs_sim_kernel::Config { name, clock, trace, seed, cpus, dma });
         machine.name_interface(ibbus::GUID_IB_AL_INTERFACE.to_u128(), "GUID_IB_AL_INTERFACE");
         machine.name_interface(ibbus::GUID_IB_CL_INTERFACE.to_u128(), "GUID_IB_CL_INTERFACE");
+        machine.name_interface(GUID_IB_IO_INTERFACE.to_u128(), "GUID_IB_IO_INTERFACE");
         packages.iter().for_each(|package| _ = machine.install(package.clone()));
         self.machines.push(machine);
         MachineId(self.machines.len() - 1)
@@ -132,6 +138,12 @@ impl World {
     ) -> Result<Card> {
         let (guid, hca) = self.make_card(ca, adjust)?;
         Ok(Card { guid, probe: hca.probe(), started: self[machine].plug(Box::new(hca)) })
+    }
+
+    /// Makes the topology's CA number `ca` an I/O unit.
+    pub fn add_io_unit(&mut self, ca: usize) -> Result<&mut IoUnit> {
+        let node = self.topology.cas().nth(ca).context("the topology has too few CAs")?;
+        Ok(self.io_units.push_mut(IoUnit::new(&self.clock, &mut self.fabric, node)))
     }
 
     /// Gives a machine a software HCA, as `devcon install` does, and runs until PnP has brought it
@@ -258,6 +270,7 @@ impl World {
 
     pub(crate) fn advance(&mut self) -> Result<()> {
         self.fabric.advance();
+        self.io_units.iter_mut().for_each(IoUnit::advance);
         self.workstations.iter_mut().try_for_each(Workstation::advance)?;
         for machine in &self.machines {
             machine.advance()?;
@@ -271,6 +284,7 @@ impl World {
 
     pub(crate) fn deadline(&self) -> Option<Duration> {
         let machines = self.machines.iter().map(Machine::deadline);
+        let machines = machines.chain(self.io_units.iter().map(IoUnit::deadline));
         let stacks = self.stacks.iter().map(|(_, stack)| stack.deadline());
         let workstations = self.workstations.iter().map(Workstation::deadline);
         machines.chain(stacks).chain(workstations).chain([self.fabric.deadline()]).flatten().min()

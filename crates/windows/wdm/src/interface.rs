@@ -59,6 +59,12 @@ impl DeviceObject {
         Ok(unsafe { upper::Interface::new(self.query_edge(passive)?, is_passive) }?)
     }
 
+    /// Gets the I/O unit from the stack of a unit or of one of its controllers.
+    pub fn io_unit(self, passive: &Passive) -> Result<upper::IoUnit> {
+        // SAFETY: the table is that of a successful query.
+        Ok(unsafe { upper::IoUnit::new(self.query_edge(passive)?) })
+    }
+
     /// Registers an HCA with the ibbus above it in this stack.
     pub fn register_hca<P: Provider>(
         self,
@@ -69,7 +75,8 @@ impl DeviceObject {
         Ok(unsafe { Registration::new(passive, self.query_edge(passive)?, hca) }?)
     }
 
-    fn query_edge<E: Edge>(self, passive: &Passive) -> Result<E> {
+    /// Asks the stack that this object is in for a table, whose reference becomes the caller's.
+    pub fn query_edge<E: Edge>(self, passive: &Passive) -> Result<E> {
         let mut table = MaybeUninit::<E>::zeroed();
         let (size, buffer) = (size_of::<E>() as u16, table.as_mut_ptr().cast());
         // SAFETY: the buffer is the table that the GUID names, and success means that it is filled.

@@ -34,7 +34,8 @@ impl Dispatch {
     }
 }
 
-pub(crate) fn is_passive() -> bool {
+/// Whether the processor is at `PASSIVE_LEVEL`.
+pub fn is_passive() -> bool {
     // SAFETY: the level may be read at any time.
     unsafe { KeGetCurrentIrql() == PASSIVE_LEVEL }
 }

@@ -65,7 +65,7 @@ impl Block {
 
     fn is_special(&self) -> bool {
         let is_drivers = ![ImageId::KERNEL, ImageId::HOST].contains(&self.owner);
-        self.kind == "IRP"
+        matches!(self.kind, "IRP" | "SCSI request block")
             || is_drivers && matches!(self.kind, POOL | "device object" | "common buffer")
     }
 }

@@ -19,12 +19,14 @@
 
 mod attached;
 mod child;
+mod ids;
 mod power;
 mod relations;
 
 use core::{ffi::c_void, ptr::NonNull};
 
 pub use child::{Child, Children, Identity};
+pub use ids::{IdKind, Ids};
 
 use crate::{
     DeviceObject, DriverObject, InterfaceRequest, Passive, Result, device, nt, registry::Key,

@@ -5,9 +5,11 @@ use tracelogging::{Provider, define_provider, write_event};
 
 // A provider's name must be a literal, so `driver!` cannot make it. Its GUID is the name's hash.
 define_provider!(BUS, "Ribs.Bus");
+define_provider!(IOU, "Ribs.Iou");
 define_provider!(IPOIB, "Ribs.Ipoib");
 define_provider!(MTHCA, "Ribs.Mthca");
 define_provider!(SOFT, "Ribs.Soft");
+define_provider!(SRP, "Ribs.Srp");
 define_provider!(OTHER, "Ribs.Other");
 
 pub const fn provider(driver: &str) -> &'static Provider {
@@ -16,6 +18,8 @@ pub const fn provider(driver: &str) -> &'static Provider {
         b"ipoib" => &IPOIB,
         b"mthca" => &MTHCA,
         b"ibsoft" => &SOFT,
+        b"ibiou" => &IOU,
+        b"ibsrp" => &SRP,
         _ => &OTHER,
     }
 }

@@ -1,0 +1,211 @@
+//! The initiator against a scripted target.
+
+mod properties;
+mod rig;
+
+use std::time::Duration;
+
+use ibbus::{Status, verbs::Direction};
+use ribs_srp::{CAPACITY, Fault, MANAGEMENT_TIMEOUT, MAX_REPLIES, Outcome, Scope};
+use ribs_wire::srp::{
+    AerReq, Header, IuType, ResponseCode, ResponseFlags as Flags, TaskFunction, TskMgmt,
+};
+use rig::{GOOD, HOLD, LENGTH, Rig, management_response, response};
+use zerocopy::FromBytes;
+
+const LUNS_CHANGED: [u8; 14] = [0x70, 0, 6, 0, 0, 0, 0, 6, 0, 0, 0, 0, 0x3f, 0x0e];
+
+fn credit_request(tag: u64, delta: i32) -> [u8; 16] {
+    let header = Header::ZERO.with_kind(IuType::CRED_REQ).with_tag(tag);
+    header.with_request_limit_delta(delta.cast_unsigned()).0
+}
+
+#[test]
+fn a_write_completes_when_it_is_answered_and_its_key_is_dead() {
+    let mut rig = Rig::online(8);
+    rig.wire.revoking_pends = true;
+    rig.write(0);
+    rig.wait(HOLD * 100);
+    rig.receive(&response(1).0);
+    assert_eq!(rig.done, []);
+    // Nothing that happens meanwhile takes the answer away.
+    rig.initiator.lose(rig.now, Fault::Disconnected);
+    rig.wire.revoking_pends = false;
+    rig.advance();
+    assert_eq!(rig.done, [(0, GOOD)]);
+}
+
+#[test]
+fn commands_leave_the_last_credit_to_task_management() {
+    let mut rig = Rig::online(3);
+    (0..4).for_each(|_| rig.write(0));
+    assert_eq!(rig.sent(), [(IuType::CMD, 1), (IuType::CMD, 2)]);
+    rig.manage(Scope::Unit(1));
+    assert_eq!(rig.sent()[2..], [(IuType::TSK_MGMT, 3)]);
+
+    let mut rig = Rig::online(1);
+    (0..2).for_each(|_| rig.write(0));
+    (1..=2).for_each(|tag| rig.receive(&response(tag).0));
+    assert_eq!(rig.done, [(0, GOOD), (1, GOOD)]);
+}
+
+#[test]
+fn every_request_of_the_targets_is_answered_without_a_credit() {
+    let mut rig = Rig::online(0);
+    rig.write(0);
+    rig.receive(&credit_request(70, -1));
+    let event = AerReq::ZERO.with_kind(IuType::AER_REQ).with_tag(71).with_sense_length(14);
+    rig.receive(&[&event.with_request_limit_delta(1).0[..], &LUNS_CHANGED].concat());
+    assert!(rig.initiator.take_lun_change());
+    rig.receive(&credit_request(72, 1));
+    let expected =
+        [(IuType::CRED_RSP, 70), (IuType::AER_RSP, 71), (IuType::CRED_RSP, 72), (IuType::CMD, 1)];
+    assert_eq!(rig.sent(), expected);
+
+    rig.receive(&Header::ZERO.with_kind(IuType::T_LOGOUT).with_reason(4).0);
+    assert_eq!(rig.initiator.take_fault(), Some(Fault::LoggedOut(4)));
+    assert_eq!(rig.done, [(0, Outcome::Interrupted)]);
+}
+
+#[test]
+fn sense_data_follows_the_response_data() {
+    let mut rig = Rig::online(8);
+    rig.write(0);
+    let header = response(1).with_status(2).with_flags(Flags::RESPONSE_VALID | Flags::SENSE_VALID);
+    let header = header.with_response_length(4).with_sense_length(14);
+    rig.receive(&[&header.0[..], &[0; 4], &LUNS_CHANGED, &[0xff; 2]].concat());
+    assert_eq!(
+        rig.done,
+        [(0, Outcome::Answered { status: 2, transferred: LENGTH, overrun: false })]
+    );
+    assert_eq!((&rig.sense[..], rig.initiator.take_lun_change()), (&LUNS_CHANGED[..], true));
+}
+
+#[test]
+fn a_residual_counts_only_with_its_flag_and_in_the_commands_direction() {
+    let (reading, writing) = (Direction::FROM_DEVICE, Direction::TO_DEVICE);
+    for (direction, flags, transferred, overrun) in [
+        (reading, Flags::DATA_IN_UNDER, LENGTH - 96, false),
+        (writing, Flags::DATA_OUT_UNDER, LENGTH - 512, false),
+        (reading, Flags::DATA_IN_OVER, LENGTH, true),
+        (writing, Flags::DATA_OUT_OVER, LENGTH, true),
+        (writing, Flags::DATA_IN_UNDER, LENGTH, false),
+        (reading, Flags::empty(), LENGTH, false),
+    ] {
+        let mut rig = Rig::online(8);
+        rig.submit(0, direction);
+        rig.receive(
+            &response(1).with_flags(flags).with_data_in_residual(96).with_data_out_residual(512).0,
+        );
+        assert_eq!(rig.done, [(0, Outcome::Answered { status: 0, transferred, overrun })]);
+    }
+}
+
+#[test]
+fn nothing_malformed_completes_a_command_well() {
+    let good = response(1);
+    for iu in [
+        &good.0[..0],
+        &good.0[..35],
+        &good.with_tag(2).0,
+        &good.with_tag(0).0,
+        &good.with_kind(IuType::LOGIN_RSP).0,
+        &good.with_flags(Flags::SENSE_VALID).with_sense_length(u32::MAX).0,
+        &good.with_flags(Flags::RESPONSE_VALID).0,
+        &good.with_flags(Flags::DATA_OUT_UNDER).with_data_out_residual(LENGTH + 1).0,
+        &good.with_flags(Flags::DATA_OUT_UNDER | Flags::DATA_OUT_OVER).0,
+        &AerReq::ZERO.with_kind(IuType::AER_REQ).with_sense_length(1).0,
+    ] {
+        let mut rig = Rig::online(8);
+        rig.write(0);
+        rig.receive(iu);
+        assert_eq!(rig.done, [(0, Outcome::Interrupted)], "{iu:x?}");
+        assert!(matches!(rig.initiator.take_fault(), Some(Fault::Malformed(_))));
+    }
+
+    let mut rig = Rig::online(8);
+    rig.write(0);
+    rig.receive(&management_response(1, 2));
+    assert_eq!(rig.done, [(0, Outcome::Refused)]);
+    rig.wire.is_full = true;
+    (0..=MAX_REPLIES).for_each(|_| rig.receive(&credit_request(1, 0)));
+    assert!(!rig.initiator.is_online());
+}
+
+#[test]
+fn a_unit_reset_ends_that_units_commands_first_and_no_others() {
+    let mut rig = Rig::online(8);
+    [1, 2, 1, 2, 1, 2].into_iter().for_each(|lun| rig.write(lun));
+    rig.manage(Scope::Unit(1));
+    let iu = TskMgmt::read_from_bytes(&rig.wire.sent[4]).unwrap();
+    assert_eq!((iu.function(), iu.lun()), (TaskFunction::LOGICAL_UNIT_RESET, 1 << 48));
+    rig.receive(&response(1).0);
+    rig.receive(&management_response(5, 0));
+    let interrupted = Outcome::Interrupted;
+    assert_eq!(rig.done, [(4, interrupted), (0, GOOD), (2, interrupted), (6, Outcome::Managed)]);
+    // A late response is only worth its credit.
+    rig.receive(&response(3).0);
+    assert!(rig.initiator.is_online() && rig.done.len() == 4);
+    assert_eq!(rig.sent()[5..], [(IuType::CMD, 6)]);
+}
+
+#[test]
+fn an_abort_names_its_task() {
+    let mut rig = Rig::online(8);
+    (0..2).for_each(|_| rig.write(3));
+    rig.manage(Scope::Task(1));
+    let iu = TskMgmt::read_from_bytes(&rig.wire.sent[2]).unwrap();
+    assert_eq!((iu.function(), iu.lun(), iu.task_tag()), (TaskFunction::ABORT_TASK, 3 << 48, 2));
+    rig.receive(&management_response(3, 0));
+    rig.manage(Scope::Task(1));
+    assert_eq!(rig.done, [(1, Outcome::Aborted), (2, Outcome::Managed), (3, Outcome::NoSuchTask)]);
+}
+
+#[test]
+fn management_that_fails_ends_the_channel() {
+    for fault in [Fault::ManagementTimedOut, Fault::ManagementRefused(ResponseCode::FAILED)] {
+        let mut rig = Rig::online(8);
+        rig.write(0);
+        rig.manage(Scope::Unit(0));
+        assert_eq!(rig.initiator.deadline(), Some(MANAGEMENT_TIMEOUT));
+        match fault {
+            Fault::ManagementTimedOut => rig.wait(MANAGEMENT_TIMEOUT),
+            _ => rig.receive(&management_response(2, 5)),
+        }
+        assert_eq!(rig.done, [(0, Outcome::Interrupted), (1, Outcome::Managed)]);
+        assert_eq!(rig.initiator.take_fault(), Some(fault));
+    }
+}
+
+#[test]
+fn commands_wait_for_a_lost_target_but_not_for_ever() {
+    let mut rig = Rig::offline();
+    rig.write(0);
+    rig.connect(8);
+    rig.initiator.lose(rig.now, Fault::Disconnected);
+    rig.write(0);
+    rig.wait(HOLD - Duration::from_millis(1));
+    rig.connect(8);
+    rig.receive(&response(1).0);
+    assert_eq!(rig.done, [(0, Outcome::Unreachable), (1, GOOD)]);
+
+    rig.initiator.lose(rig.now, Fault::Disconnected);
+    rig.write(0);
+    rig.wait(HOLD);
+    rig.write(0);
+    assert_eq!(rig.done[2..], [(2, Outcome::Unreachable), (3, Outcome::Unreachable)]);
+
+    rig.initiator.hold_again(rig.now);
+    (0..=CAPACITY).for_each(|_| rig.write(0));
+    assert_eq!(rig.done[4..], [(4 + CAPACITY, Outcome::Unsent(Status::QUEUE_FULL))]);
+}
+
+#[test]
+fn closing_logs_out() {
+    let mut rig = Rig::online(8);
+    rig.write(0);
+    rig.initiator.close(&mut rig.wire);
+    rig.write(0);
+    assert_eq!(rig.sent(), [(IuType::CMD, 1), (IuType::I_LOGOUT, 2)]);
+    assert_eq!(rig.done, [(1, Outcome::Unreachable), (0, Outcome::Interrupted)]);
+}

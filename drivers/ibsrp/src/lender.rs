@@ -1,0 +1,190 @@
+//! Lending requests' buffers to a target: each to the byte, for one direction, under keys of its own.
+//!
+//! Its owner's spin lock keeps every call at `DISPATCH_LEVEL`, as mappings require.
+
+#![expect(unsafe_code, reason = "the HCA reaches the buffers where they lie")]
+
+use alloc::vec::Vec;
+use core::{
+    sync::atomic::{AtomicU32, Ordering},
+    task::{Poll, ready},
+};
+
+use ibbus::{
+    Passive, Result, Status,
+    verbs::{Access, Direction, DmaBuffer, Fmr, Hca, Mapping, Pd, REGION_PAGE_SIZE, Segment},
+};
+use ribs_srp::{Loan, MAX_PIECES, MAX_TRANSFER, PIECE_SIZE, Transfer, clip, pieces};
+use ribs_storport::Srb;
+use ribs_wdm::Dpc;
+use ribs_wire::srp::Descriptor;
+use triomphe::Arc;
+use zerocopy::IntoBytes;
+
+/// One for each page that a buffer touches.
+const MAX_SEGMENTS: u32 = MAX_TRANSFER / REGION_PAGE_SIZE + 1;
+const TABLE_SIZE: usize = MAX_PIECES * Descriptor::SIZE;
+
+/// Drop it at `PASSIVE_LEVEL`, with nothing lent.
+pub struct Lender {
+    slots: Vec<Slot>,
+    /// Each slot's table of descriptors.
+    tables: DmaBuffer,
+    /// Room for the segments of a buffer, and for those of one of its pieces.
+    segments: [Vec<Segment>; 2],
+}
+
+struct Slot {
+    /// For the pieces of a write, for the table, and for the pieces of a read.
+    fmrs: Vec<Fmr>,
+    /// A bit for each of those that has been given keys.
+    live: u8,
+    mapping: Mapping,
+    /// How many callbacks are still to come.
+    awaited: Arc<AtomicU32>,
+    stage: Stage,
+}
+
+const TABLE_FMR: usize = MAX_PIECES;
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Free,
+    /// Or about to be, while a callback is awaited.
+    Mapped,
+    Lent(Loan),
+}
+
+fn room<T>(capacity: usize) -> Result<Vec<T>> {
+    let mut room = Vec::new();
+    room.try_reserve_exact(capacity)?;
+    Ok(room)
+}
+
+impl Lender {
+    /// `dpc` is queued when something that was pending has happened.
+    #[inline(never)]
+    pub fn new(
+        passive: &Passive,
+        (hca, pd): (&Hca, &Pd),
+        depth: usize,
+        dpc: &Arc<Dpc>,
+    ) -> Result<Self> {
+        let tables = hca.alloc_dma(passive, depth * TABLE_SIZE)?;
+        let mut segments = [room(MAX_SEGMENTS as usize)?, room(MAX_SEGMENTS as usize)?];
+        segments.iter_mut().for_each(|it| it.resize(MAX_SEGMENTS as usize, Segment::default()));
+        let mut slots = room(depth)?;
+        for _ in 0..depth {
+            slots.push(Slot::new(passive, hca, pd, dpc)?);
+        }
+        Ok(Self { slots, tables, segments })
+    }
+
+    /// See [`ribs_srp::Transport::lend`].
+    pub fn lend(&mut self, index: usize, srb: &Srb, transfer: Transfer) -> Poll<Result<Loan>> {
+        let slot = self.slots.get_mut(index).ok_or(Status::INVALID_PARAMETER)?;
+        match slot.stage {
+            Stage::Free => slot.map(srb, transfer)?,
+            Stage::Mapped => {}
+            Stage::Lent(loan) => return Poll::Ready(Ok(loan)),
+        }
+        ready!(slot.callbacks());
+
+        let [whole, piece] = &mut self.segments;
+        // SAFETY: the map has succeeded.
+        let count = unsafe { slot.mapping.segments(0, whole) };
+        let whole = whole.get(..count).ok_or(Status::LIMIT_REACHED)?;
+        let first = if transfer.direction == Direction::TO_DEVICE { 0 } else { TABLE_FMR + 1 };
+        let mut loan = Loan::default();
+        for ((fmr, range), descriptor) in
+            (first..).zip(pieces(transfer.length)).zip(&mut loan.pieces)
+        {
+            let count =
+                piece.iter_mut().zip(clip(whole, range)).map(|(to, from)| *to = from).count();
+            *descriptor = slot.give_keys(fmr, piece.get(..count).unwrap_or_default())?;
+        }
+        if pieces(transfer.length).len() > 1 {
+            let offset = index * TABLE_SIZE;
+            self.tables.write(offset, loan.pieces.as_bytes())?;
+            let address = self.tables.addresses().device.wrapping_add(offset as u64);
+            let table = Segment { address, length: TABLE_SIZE as u32, key: 0 };
+            loan.table = slot.give_keys(TABLE_FMR, &[table])?;
+        }
+        slot.stage = Stage::Lent(loan);
+        Poll::Ready(Ok(loan))
+    }
+
+    /// See [`ribs_srp::Transport::revoke`].
+    pub fn revoke(&mut self, index: usize) -> Poll<()> {
+        let Some(slot) = self.slots.get_mut(index) else { return Poll::Ready(()) };
+        for (bit, fmr) in slot.fmrs.iter_mut().enumerate() {
+            if slot.live & 1 << bit != 0 {
+                _ = expecting(&slot.awaited, || fmr.revoke());
+            }
+        }
+        slot.live = 0;
+        ready!(slot.callbacks());
+        if !matches!(slot.stage, Stage::Free) {
+            // SAFETY: the map has succeeded, and no key to its segments works any more.
+            unsafe { slot.mapping.unmap() };
+            slot.stage = Stage::Free;
+        }
+        Poll::Ready(())
+    }
+}
+
+impl Slot {
+    fn new(passive: &Passive, hca: &Hca, pd: &Pd, dpc: &Arc<Dpc>) -> Result<Self> {
+        let awaited = Arc::try_new(AtomicU32::new(0)).map_err(|_| Status::NO_MEMORY)?;
+        let (count, dpc) = (awaited.clone(), dpc.clone());
+        let callback = move || {
+            count.fetch_sub(1, Ordering::AcqRel);
+            dpc.queue();
+        };
+        let mut fmrs = room(2 * MAX_PIECES + 1)?;
+        for index in 0..=2 * MAX_PIECES {
+            let pages = if index == TABLE_FMR { 1 } else { PIECE_SIZE / REGION_PAGE_SIZE + 1 };
+            let access = match index {
+                ..=TABLE_FMR => Access::REMOTE_READ,
+                _ => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
+            };
+            fmrs.push(pd.create_fmr(passive, pages, access, callback.clone())?);
+        }
+        let mapping = hca.create_mapping(passive, MAX_TRANSFER, MAX_SEGMENTS, callback)?;
+        Ok(Self { fmrs, live: 0, mapping, awaited, stage: Stage::Free })
+    }
+
+    fn map(&mut self, srb: &Srb, Transfer { direction, length }: Transfer) -> Result {
+        let (mdl, offset) = srb.buffer().ok_or(Status::INVALID_PARAMETER)?;
+        // SAFETY: nothing is mapped, and the request is not completed before `revoke` is ready.
+        let map = || unsafe { self.mapping.map(mdl, offset, length, direction) };
+        if let Poll::Ready(result) = expecting(&self.awaited, map) {
+            result?;
+        }
+        self.stage = Stage::Mapped;
+        Ok(())
+    }
+
+    fn give_keys(&mut self, index: usize, segments: &[Segment]) -> Result<Descriptor> {
+        let fmr = self.fmrs.get_mut(index).ok_or(Status::INVALID_PARAMETER)?;
+        // SAFETY: the segments stay mapped until `revoke` has ended the keys.
+        let region = unsafe { fmr.map(segments) }?;
+        self.live |= 1 << index;
+        let descriptor = Descriptor::ZERO.with_address(region.address).with_key(region.keys.remote);
+        Ok(descriptor.with_length(region.length as u32))
+    }
+
+    fn callbacks(&self) -> Poll<()> {
+        if self.awaited.load(Ordering::Acquire) == 0 { Poll::Ready(()) } else { Poll::Pending }
+    }
+}
+
+/// Counts the callback of a verb that pends, which may come before the verb returns.
+fn expecting<T>(awaited: &AtomicU32, verb: impl FnOnce() -> Poll<T>) -> Poll<T> {
+    awaited.fetch_add(1, Ordering::AcqRel);
+    let result = verb();
+    if result.is_ready() {
+        awaited.fetch_sub(1, Ordering::AcqRel);
+    }
+    result
+}

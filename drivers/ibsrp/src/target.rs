@@ -1,0 +1,149 @@
+//! One target's data path.
+
+use core::{task::Poll, time::Duration};
+
+use ibbus::Status;
+use ribs_srp::{Initiator, Loan, Outcome, Transfer, Transport};
+use ribs_storport::Adapter;
+use ribs_wdm::{Event, Next, SpinLock, time};
+
+use crate::{channel::Channel, lender::Lender, miniport::Io};
+
+/// The batches of completions that one run of the DPC takes.
+const BATCHES: usize = 16;
+
+pub struct Target {
+    state: SpinLock<State>,
+    pub adapter: Adapter,
+    /// The adapter's thread.
+    wake: Event,
+}
+
+#[derive(Default)]
+struct State {
+    /// From when a service has been given this SCSI ID.
+    initiator: Option<Initiator<Io>>,
+    wire: Wire,
+    /// Somebody is completing requests, outside the lock. Only one does, which keeps their order.
+    completing: bool,
+}
+
+/// Only the adapter's thread puts these in and takes them out.
+#[derive(Default)]
+pub struct Wire {
+    pub channel: Option<Channel>,
+    pub lender: Option<Lender>,
+}
+
+impl Transport<Io> for Wire {
+    fn lend(&mut self, slot: usize, io: &Io, transfer: Transfer) -> Poll<ibbus::Result<Loan>> {
+        self.lender.as_mut().ok_or(Status::LOST)?.lend(slot, &io.0, transfer)
+    }
+
+    fn revoke(&mut self, slot: usize) -> Poll<()> {
+        self.lender.as_mut().map_or(Poll::Ready(()), |lender| lender.revoke(slot))
+    }
+
+    fn has_room(&self) -> bool {
+        self.channel.as_ref().is_some_and(Channel::has_room)
+    }
+
+    fn send(&mut self, iu: &[u8]) -> ibbus::Result {
+        self.channel.as_mut().ok_or(Status::LOST)?.send(iu)
+    }
+}
+
+impl Target {
+    pub fn new(adapter: Adapter, wake: Event) -> Self {
+        Self { state: SpinLock::default(), adapter, wake }
+    }
+
+    pub fn install(&self, initiator: Initiator<Io>) {
+        self.state.with(|state| state.initiator = Some(initiator));
+    }
+
+    /// Gives a request to the initiator, or completes it.
+    pub fn start(
+        &self,
+        io: Io,
+        give: impl FnOnce(&mut Initiator<Io>, Io, Duration) -> Result<(), (Io, Outcome)> + Send,
+    ) {
+        let mut io = Some(io);
+        let refused = self.drive(true, |initiator, _, now| give(initiator, io.take()?, now).err());
+        if let Some((io, outcome)) = refused.flatten().or(io.map(|io| (io, Outcome::Unreachable))) {
+            io.complete(outcome);
+        }
+    }
+
+    /// Says whether every request has been completed.
+    pub fn reset(&self) -> bool {
+        self.drive(true, |initiator, _, now| initiator.reset(now));
+        self.is_idle()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.state.with(|it| !it.completing && it.initiator.as_ref().is_none_or(Initiator::is_idle))
+    }
+
+    /// The body of the DPC that the HCA's callbacks queue.
+    pub fn service(&self) -> Next {
+        let poll = |initiator: &mut _, wire: &mut Wire, now| {
+            wire.channel.as_mut().is_some_and(|channel| channel.poll(initiator, now))
+        };
+        match (0..BATCHES).all(|_| self.drive(true, poll) == Some(true)) {
+            true => Next::Again,
+            false => Next::Idle,
+        }
+    }
+
+    /// For the adapter's thread.
+    pub fn with<R: Send>(
+        &self,
+        act: impl FnOnce(&mut Initiator<Io>, &mut Wire, Duration) -> R + Send,
+    ) -> Option<R> {
+        self.drive(false, act)
+    }
+
+    /// Runs `act` under the lock, and does all that follows from it. The thread hears of a lost
+    /// channel and, from the data path, of any progress while it has something to wait for.
+    fn drive<R: Send>(
+        &self,
+        on_data_path: bool,
+        act: impl FnOnce(&mut Initiator<Io>, &mut Wire, Duration) -> R + Send,
+    ) -> Option<R> {
+        let now = time::now();
+        let (result, wake, luns_changed, mut next) = self.state.with(|state| {
+            let initiator = state.initiator.as_mut()?;
+            let result = act(initiator, &mut state.wire, now);
+            let was_online = initiator.is_online();
+            initiator.advance(now, &mut state.wire);
+            let wake = match initiator.is_online() {
+                true => on_data_path && initiator.deadline().is_some(),
+                false => on_data_path || was_online,
+            };
+            let luns_changed = initiator.take_lun_change();
+            let first = if state.completing { None } else { state.next_completion() };
+            Some((result, wake, luns_changed, first))
+        })?;
+        while let Some((io, outcome)) = next {
+            io.complete(outcome);
+            next = self.state.with(State::next_completion);
+        }
+        if luns_changed {
+            self.adapter.bus_changed();
+        }
+        if wake {
+            self.wake.set();
+        }
+        Some(result)
+    }
+}
+
+impl State {
+    /// Whoever gets one has to come back for the next.
+    fn next_completion(&mut self) -> Option<(Io, Outcome)> {
+        let next = self.initiator.as_mut()?.poll_completion();
+        self.completing = next.is_some();
+        next
+    }
+}
