@@ -13,6 +13,7 @@ mod modes;
 mod partitions;
 mod services;
 mod site;
+mod storage;
 mod tap;
 mod wire;
 

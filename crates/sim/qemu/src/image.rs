@@ -16,19 +16,26 @@ use crate::debian::{self, run};
 const INIT: &str = include_str!("init.sh");
 /// The parts of the kernel's module tree that a guest has.
 const MODULES: &[&str] = &[
+    "crypto/crct10dif_common.ko",
+    "crypto/crct10dif_generic.ko",
     "drivers/infiniband/core",
     "drivers/infiniband/hw/mthca",
     "drivers/infiniband/ulp/ipoib",
+    "drivers/infiniband/ulp/srpt",
+    "drivers/scsi/scsi_common.ko",
+    "drivers/target/target_core_file.ko",
+    "drivers/target/target_core_mod.ko",
     "drivers/virtio",
     "fs/9p",
     "fs/configfs",
     "fs/fscache",
     "fs/netfs",
+    "lib/crc-t10dif.ko",
     "net/9p",
 ];
 /// The guest has its own OpenSM, so that the host needs none: Debian's starts on any real fabric.
 const PACKAGES: &[&str] =
-    &["busybox-static", "opensm", "libopensm9", "libosmcomp5", "libosmvendor5"];
+    &["busybox-static", "opensm", "libopensm9", "libosmcomp5", "libosmvendor5", "srptools"];
 /// Where the guest has the files of those packages.
 const FILES: &[(&str, &str)] = &[
     ("bin/busybox", "busybox"),
