@@ -11,7 +11,7 @@ use crate::{
     sim,
 };
 
-const TARGETS: [&str; 5] = ["packets", "mads", "ipoib", "inf", "topology"];
+const TARGETS: [&str; 6] = ["packets", "mads", "ipoib", "storage", "inf", "topology"];
 
 #[derive(Args)]
 pub struct Options {

@@ -8,6 +8,7 @@ pub mod ipoib;
 pub mod mads;
 pub mod packets;
 mod script;
+pub mod storage;
 #[cfg(test)]
 mod tests;
 mod text;

@@ -77,6 +77,11 @@ fn ipoib_keeps_its_properties() {
 }
 
 #[test]
+fn storage_keeps_its_properties() {
+    holds(&storage::TARGET, 3000);
+}
+
+#[test]
 fn infs_keep_their_properties() {
     holds(&inf::TARGET, 300);
 }
