@@ -31,7 +31,11 @@ fn text(output: Output, code: i32) -> String {
 
 /// A run whose traffic flows, and which stages no fault of its own.
 fn peaceful() -> Result<Run> {
-    let plan = (0..).map(Plan::new).find(Plan::has_cards).unwrap().without_faults();
+    peaceful_where(|plan| plan.has_cards() && !plan.has_storage())
+}
+
+fn peaceful_where(is_wanted: fn(&Plan) -> bool) -> Result<Run> {
+    let plan = (0..).map(Plan::new).find(is_wanted).unwrap().without_faults();
     let mut run = Run::new(plan, packages(), &["CmEnabled=0".parse()?])?;
     run.start().map(|()| run)
 }
@@ -54,6 +58,7 @@ fn two_hundred_seeds_pass_and_every_fault_takes_effect() {
         assert!(counts[1] > 0, "{} never took effect:\n{report}", fault.name);
     }
     let plans: Vec<_> = (0..200).map(|seed| Plan::new(seed).to_string()).collect();
+    assert!(plans.iter().filter(|it| it.contains("an SRP disk")).count() > 20);
     let cards = ["Ex on INTx", "Ex on MSI-X", "Lx on INTx", "Lx on MSI-X", "ibsoft"];
     for hca in cards {
         for other in ["datagram", "connected", "bounced", "remapped", "2 CPUs", "4 CPUs"] {
@@ -153,6 +158,18 @@ fn traffic_that_stays_away_fails_a_run() -> Result<()> {
         run.world().fabric.set_hook(move |_, packet| verdict(is_lost(packet)));
         assert_fails(run.play(), &format!("not recovered after 180s: {words}"));
     }
+    Ok(())
+}
+
+#[test]
+fn a_disk_that_changes_or_stays_away_fails_a_run() -> Result<()> {
+    let mut run = peaceful_where(Plan::has_storage)?;
+    run.world().io_units[0].disks[0].fill(1);
+    assert_fails(run.play(), "damaged: the SRP disk");
+
+    let mut run = peaceful_where(Plan::has_storage)?;
+    run.world().io_units[0].set_running(false);
+    assert_fails(run.play(), "not recovered after 180s: the SRP disk");
     Ok(())
 }
 

@@ -10,6 +10,7 @@ mod faults;
 mod plan;
 mod run;
 mod site;
+mod storage;
 mod workload;
 
 use std::{ops::RangeInclusive, time::Duration};

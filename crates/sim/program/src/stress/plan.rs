@@ -27,6 +27,8 @@ pub struct Plan {
     pub(super) is_hasty: bool,
     /// The faults of a round overlap, and everything must recover before the next.
     pub(super) rounds: Vec<Vec<Step>>,
+    /// Whether the first machine has an SRP disk.
+    pub(super) has_storage: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -71,6 +73,7 @@ impl Plan {
             is_hasty: rng.u8(..4) == 0,
             rounds: (0..ROUNDS).map(|_| round(rng, &machines)).collect(),
             machines,
+            has_storage: has_cards && rng.u8(..5) == 0,
         }
     }
 
@@ -82,6 +85,10 @@ impl Plan {
 
     pub fn has_cards(&self) -> bool {
         self.machines[0].card.is_some()
+    }
+
+    pub fn has_storage(&self) -> bool {
+        self.has_storage
     }
 }
 
@@ -125,6 +132,7 @@ impl fmt::Display for Plan {
             write!(f, ", in {} mode; ", if *is_connected_mode { "connected" } else { "datagram" })?;
         }
         let dma = if self.dma == DmaMode::Bounced { "bounced" } else { "remapped" };
-        write!(f, "{} CPUs, {dma} DMA, IPv{}", self.cpus, if self.uses_ipv6 { 6 } else { 4 })
+        write!(f, "{} CPUs, {dma} DMA, IPv{}", self.cpus, if self.uses_ipv6 { 6 } else { 4 })?;
+        f.write_str(if self.has_storage { ", an SRP disk" } else { "" })
     }
 }

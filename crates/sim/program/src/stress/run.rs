@@ -4,13 +4,14 @@ use std::{collections::BTreeMap, mem, path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use ribs_package::Package;
-use ribs_sim_kernel::{DeviceInfo, DeviceState, Setting};
+use ribs_sim_kernel::{DeviceInfo, DeviceState, Machine, Problem, Setting};
 
 use super::{
     Plan, any_time,
     faults::{Class, Restarts},
     plan::Step,
     site::Site,
+    storage::is_storage,
 };
 use crate::{MachineId, World};
 
@@ -134,6 +135,9 @@ impl Run {
         for host in 0..self.site.hosts.len() {
             self.site.settle(host)?;
             let here = |step: &&Step| step.machine == host;
+            if effective.iter().filter(here).any(|it| it.fault.hinders) {
+                self.help_enumeration(host)?;
+            }
             let restarts = round.iter().filter(here).map(|it| it.fault.restarts);
             let spared = match restarts.chain(is_starting.then_some(Restarts::All)).max() {
                 _ if !effective.iter().filter(here).any(|it| it.fault.hinders) => continue,
@@ -142,12 +146,37 @@ impl Run {
                 Some(Restarts::All) => 0,
             };
             for device in self.site.machine(host).devices().0.into_iter().skip(spared) {
-                if let DeviceState::Problem(problem) = &device.state {
+                if let DeviceState::Problem(problem) = &device.state
+                    && !is_storage(&device)
+                {
                     let path = &device.instance_path;
                     self.site.note(host, format_args!("the user enables {path}: {problem}"));
                     let task = self.site.machine(host).enable(path);
                     self.site.finish(&task)?.context("a device cannot be enabled again")?;
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// A child whose IDs could not be read is asked again only when its HCA starts anew. Storage
+    /// devices start whenever a sweep finds them, and may go as suddenly; a failed scan needs another.
+    fn help_enumeration(&mut self, host: usize) -> Result<()> {
+        let devices = self.site.machine(host).devices().0;
+        let is_unknown =
+            |it: &DeviceInfo| matches!(it.state, DeviceState::Problem(Problem::Unidentified(_)));
+        if devices.iter().any(is_unknown) {
+            self.site.note(host, "the user disables and enables the HCA");
+            for action in [Machine::disable, Machine::enable] {
+                let task = action(self.site.machine(host), &devices[0].instance_path);
+                self.site.finish(&task)??;
+            }
+        } else if self.plan.has_storage {
+            for device in devices.iter().filter(|it| it.depth == 0 || is_storage(it)) {
+                let has_failed = is_storage(device) && device.state != DeviceState::Started;
+                let action = if has_failed { Machine::enable } else { Machine::rescan };
+                let task = action(self.site.machine(host), &device.instance_path);
+                _ = self.site.finish(&task)?;
             }
         }
         Ok(())

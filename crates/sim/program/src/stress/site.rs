@@ -7,6 +7,7 @@ use fastrand::Rng;
 use ribs_package::Package;
 use ribs_sim_base::Topic;
 use ribs_sim_fabric::{ManagerConfig, Topology, Verdict};
+use ribs_sim_hca::Model;
 use ribs_sim_kernel::{EventLogEntry, Machine, Setting, Task};
 use ribs_wire::{Guid, mad::Class};
 
@@ -14,6 +15,7 @@ use super::{
     client::Clients,
     datagrams::Datagrams,
     plan::{MachinePlan, Plan},
+    storage::Storage,
     workload::{Ledger, Workload},
 };
 use crate::{Card, MachineId, Options, World};
@@ -27,7 +29,10 @@ const TRANSITION_LIMIT: Duration = Duration::from_secs(600);
 const LEAVING_TIME: Duration = Duration::from_millis(1);
 /// The smallest fat tree in which a standby manager has a switch to itself.
 const RADIX: u8 = 4;
-const SHORT_QUEUES: [&str; 4] = ["SqDepth=128", "RqDepth=128", "CmRqDepth=32", "CmConnections=4"];
+const SHORT_QUEUES: [&str; 5] =
+    ["SqDepth=128", "RqDepth=128", "CmRqDepth=32", "CmConnections=4", "QueueDepth=4"];
+/// For each machine, if there is a target. Only polling finds one that a sweep was too early for.
+const SWEEPS: [&str; 2] = ["IocPollInterval=5000", "IocPollInterval=0"];
 
 pub(super) struct Site {
     pub world: World,
@@ -62,7 +67,7 @@ impl Site {
     /// No time has passed. `settings` override the plan's.
     pub fn new(plan: &Plan, packages: &[Package], settings: &[Setting]) -> Result<Self> {
         let cas = plan.machines.iter().filter_map(|it| Some(it.card?.model.ca(it.name)));
-        let cas: Vec<_> = cas.collect();
+        let cas: Vec<_> = cas.chain(plan.has_storage.then(|| Model::Lx.ca("target"))).collect();
         let topology = if plan.has_cards() {
             Topology::fat_tree(RADIX, &cas)
         } else {
@@ -74,11 +79,12 @@ impl Site {
         let mut world = World::new(topology, Options { seed, cpus, dma, manager });
 
         let queues = if plan.has_long_queues { &[][..] } else { &SHORT_QUEUES };
+        let sweeps = if plan.has_storage { &SWEEPS[..] } else { &[] };
         let mut hosts = Vec::new();
         for (ca, &plan) in plan.machines.iter().enumerate() {
             let machine = world.add_machine(plan.name, packages);
             let mode = if plan.is_connected_mode { "CmEnabled=1" } else { "CmEnabled=0" };
-            for setting in queues.iter().chain([&mode]) {
+            for setting in queues.iter().chain([&mode]).chain(sweeps.get(ca)) {
                 world[machine].set(&setting.parse()?)?;
             }
             for setting in settings {
@@ -99,10 +105,19 @@ impl Site {
         };
         let (machines, ledger) = ([first.machine, last.machine], Rc::default());
         let adapters = [0, 1].map(|end| (machines[end], adapters[end]));
-        let workloads: Vec<Box<dyn Workload>> = vec![
+        let mut workloads: Vec<Box<dyn Workload>> = vec![
             Box::new(Datagrams::new(&mut world, &ledger, adapters, plan.uses_ipv6)),
             Box::new(Clients::new(&world, &ledger, [0, 1].map(|end| (machines[end], ports[end])))),
         ];
+        if plan.has_storage {
+            workloads.push(Box::new(Storage::new(
+                &mut world,
+                &ledger,
+                machines[0],
+                hosts.len(),
+                seed,
+            )?));
+        }
         Ok(Self {
             queries: count_queries(&mut world),
             world,
