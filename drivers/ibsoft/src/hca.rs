@@ -121,8 +121,7 @@ impl Hca {
         loop {
             let now = time::now();
             let (pause, wants_card, is_dismissed) = self.state.with(|state| {
-                let pause =
-                    state.card.as_mut().and_then(|it| it.run(&mut state.memory, now, scratch));
+                let pause = state.card.as_mut().and_then(|it| it.run(&state.memory, now, scratch));
                 (pause, state.wants_card, state.is_dismissed)
             });
             match pause {
