@@ -57,7 +57,7 @@ pub struct Access<H> {
     clients: Vec<Client<H>>,
     last_client: ClientId,
     pub(crate) ports: Vec<Port>,
-    groups: Groups,
+    pub(crate) groups: Groups,
     pub(crate) requests: Requests,
     pub(crate) rmpp: Receiver,
     pub(crate) classes: Classes,

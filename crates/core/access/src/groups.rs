@@ -51,6 +51,11 @@ impl Groups {
         self.0.iter_mut().find(|share| share.client == client && share.membership == membership)
     }
 
+    /// Whether any client wants the port in the group.
+    pub fn is_wanted(&self, port: u16, mgid: Gid) -> bool {
+        self.0.iter().any(|it| (it.membership.port, it.membership.mgid) == (port, mgid))
+    }
+
     /// One of the client's memberships that `wanted` accepts.
     pub fn find(
         &self,

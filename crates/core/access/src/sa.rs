@@ -73,6 +73,13 @@ pub(crate) fn leave(port: &Port, membership: Membership) -> Mad {
     SaMad::request(Method::DELETE, MEMBER.bits(), &member(port, membership)).into()
 }
 
+/// The group that the port has left, if `mad` is the administrator's word of that.
+pub(crate) fn left_group(mad: &Mad) -> Option<Gid> {
+    let is_leave =
+        mad.header.class() == Class::SUBN_ADM && mad.header.method() == Method::DELETE.response();
+    record::<McMemberRecord>(mad).ok().filter(|_| is_leave).map(|record| record.mgid())
+}
+
 pub(crate) fn table_query(request: &TableRequest) -> Result<Mad> {
     let attribute = AttributeId(request.attribute);
     let header = MadHeader::request(Class::SUBN_ADM, Method::GET_TABLE, attribute);

@@ -21,6 +21,7 @@ use crate::{
     outbox::Peer,
     port::Port,
     reports::Reports,
+    sa,
 };
 
 /// The most arrivals on a queue, or callbacks, before the other work gets a turn.
@@ -271,6 +272,13 @@ impl<D: Device> Worker<D> {
                 QpKind::GSI => access.receive_general(now, &from, mad),
                 _ => access.requests.answer(now, number, completion.slid, mad, Vec::new()),
             });
+            // A late copy of a leave has undone the join that followed it.
+            if let Some(mgid) = sa::left_group(mad).filter(|_| !taken)
+                && host.access(|access| access.groups.is_wanted(number, mgid))
+            {
+                let port = self.ports.get_mut(index)?;
+                (port.stale_attributes, port.reregister) = (true, true);
+            }
             if taken || method.is_response() && method != Method::TRAP_REPRESS {
                 return None;
             }

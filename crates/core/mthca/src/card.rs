@@ -15,7 +15,7 @@ use crate::{
     chip::Chip,
     cmd::{Command, Commands},
     eq::Eq,
-    pci::Model,
+    pci::{Model, REBOOT_TIMEOUT},
     profile::{Limits, MAX_PORTS, Pool},
     registers::Registers,
     revocation::Revocations,
@@ -51,7 +51,7 @@ impl<P: Platform> Card<P> {
     #[inline(never)]
     pub fn start(chip: Arc<Chip<P>>, passive: &Passive, model: &Model) -> Result<Arc<Self>> {
         let registers = Registers::map(&*chip.platform, passive)?;
-        registers.reset(&chip, passive)?;
+        registers.reset(&chip, passive, REBOOT_TIMEOUT)?;
         let mut resources = Resources::new(Commands::new(chip, registers, passive)?)?;
         resources.commands.chip.allow_dma();
         let started = resources.transact(passive, |transaction| {

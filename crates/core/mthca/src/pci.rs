@@ -27,7 +27,10 @@ const MSI_X_ENABLE: u16 = 1 << 15;
 /// The card's table has 32 entries of four words.
 const MSI_X_WORDS: usize = 32 * 4;
 
-const REBOOT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a card may stay away after its reset, when it is to be started.
+pub const REBOOT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The same when it is only to be stopped. Clients wait meanwhile, and may be holding up a pause.
+pub const HALT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A supported card.
 #[derive(Clone, Copy)]
@@ -94,6 +97,7 @@ impl Configuration {
         platform: &P,
         passive: &Passive,
         registers: &P::Registers,
+        timeout: Duration,
     ) -> Result {
         identify(platform)?;
         let address = platform.read_config(BAR_0) & !BAR_FLAGS | platform.read_config(BAR_0 + 4);
@@ -110,7 +114,7 @@ impl Configuration {
         };
         P::write32(registers, regs::RESET, regs::RESET_VALUE.to_be());
         platform.pause(passive, Duration::from_millis(regs::RESET_MILLISECONDS));
-        if !wait_until(platform, passive, REBOOT_TIMEOUT, || identify(platform).is_ok()) {
+        if !wait_until(platform, passive, timeout, || identify(platform).is_ok()) {
             return Err(Error::Gone);
         }
         saved.restore(platform, registers, &self.table);

@@ -1,6 +1,6 @@
 //! The registers in BAR 0.
 
-use core::ops::Range;
+use core::{ops::Range, time::Duration};
 
 use ibbus::Passive;
 use ribs_infinihost::{
@@ -32,9 +32,9 @@ impl<P: Platform> Registers<P> {
         Ok(Self { bar, error_buffer: 0..0 })
     }
 
-    pub fn reset(&self, chip: &Chip<P>, passive: &Passive) -> Result {
+    pub fn reset(&self, chip: &Chip<P>, passive: &Passive, timeout: Duration) -> Result {
         P::with_mutex(passive, &chip.lasting.configuration, |configuration| {
-            configuration.reset(&*chip.platform, passive, &self.bar)
+            configuration.reset(&*chip.platform, passive, &self.bar, timeout)
         })
     }
 

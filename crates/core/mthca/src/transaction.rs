@@ -16,6 +16,7 @@ use crate::{
     icm::Icm,
     mcg::Groups,
     memory::Memory,
+    pci::HALT_TIMEOUT,
     profile::{Limits, Pool},
     ranges::Ranges,
     uar::{Doorbell, Record, Uar},
@@ -94,8 +95,8 @@ impl<P: Platform> Resources<P> {
         let Commands { chip, registers, .. } = &self.commands;
         if !chip.is_alive() && !mem::replace(&mut self.was_reset, true) {
             self.uar.close(&*chip.platform, passive);
-            if let Err(cause) = registers.reset(chip, passive) {
-                log::info!("not resetting the card: {cause}");
+            if let Err(cause) = registers.reset(chip, passive, HALT_TIMEOUT) {
+                log::info!("the card is not back from a reset: {cause}");
             }
         }
     }

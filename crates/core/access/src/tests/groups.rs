@@ -39,6 +39,23 @@ fn a_join_yields_the_group_and_can_create_another_like_it() {
 }
 
 #[test]
+fn clients_join_again_if_a_late_copy_of_a_leave_has_taken_effect() {
+    let mut bench = Bench::active();
+    bench.become_member(bench.client, full_member(MGID));
+    bench.leave(bench.client, MGID).unwrap();
+    let leave = bench.run_for_one();
+    let events = |bench: &mut Bench| {
+        bench.listener.take();
+        bench.answer(&leave, MadStatus::OK);
+        bench.run();
+        bench.listener.take()
+    };
+    assert_eq!([events(&mut bench), events(&mut bench)], [[], []]);
+    bench.become_member(bench.client, full_member(MGID));
+    assert_eq!(events(&mut bench), [Heard::Event(EventKind::CLIENT_REREGISTER, 1)]);
+}
+
+#[test]
 fn the_port_leaves_with_its_last_client_of_each_kind() {
     let mut bench = Bench::active();
     let (first, second, sender) = (bench.client, bench.open().0, bench.open().0);

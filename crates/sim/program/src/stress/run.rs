@@ -23,10 +23,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_HOLD: Duration = Duration::from_secs(16);
 /// An IP stack alone takes 38 s to doubt a neighbour, and a firmware command may take 60 s to fail.
 const RECOVERY_LIMIT: Duration = Duration::from_secs(180);
-/// What a driver says when it has logged more than it allows itself.
-const OVERFLOW: &str = "left out of this log";
+/// What a driver says when it has logged more than it allows itself, or had no memory for an entry.
+const OVERFLOW: &str = "left out of this log: ";
 /// What each spoilt CQE or EQE may cause.
-const NONSENSE: &str = "resetting the card: the card reported nonsense";
+const NONSENSE: &str = "the card reported nonsense";
 
 /// A plan as it is played.
 pub struct Run {
@@ -224,6 +224,8 @@ impl Run {
     fn check_logs(&mut self, faults: usize) -> Result<()> {
         for (host, logged) in self.logged.iter_mut().enumerate() {
             let nonsense = mem::take(&mut self.site.hosts[host].nonsense);
+            let is_shortage = |it: &&Step| it.machine == host && it.fault.class == Class::Shortage;
+            let shortages = self.plan.rounds.iter().flatten().filter(is_shortage).count();
             let (machine, mut counts) = (self.site.machine(host), BTreeMap::new());
             let log = self.site.event_log(host);
             // A long line goes on in the next entry.
@@ -234,8 +236,10 @@ impl Run {
             }
             for ((source, text), count) in counts {
                 let name = machine.name();
-                ensure!(!text.contains(OVERFLOW), "{name}: {source} flooded the event log: {text}");
-                let most = if text.starts_with(NONSENSE) { nonsense } else { faults.max(1) };
+                let omitted =
+                    text.split_once(OVERFLOW).map_or(Ok(0), |(_, count)| count.parse())?;
+                ensure!(omitted <= shortages, "{name}: {source} flooded the event log: {text}");
+                let most = if text.contains(NONSENSE) { nonsense } else { faults.max(1) };
                 ensure!(count <= most, "{name}: {source} logged {text:?} {count} times");
             }
             *logged = log.len();
