@@ -847,7 +847,7 @@ typedef UINT32 IB_EVENT_KIND;
 // An SRQ has failed, and its QPs with it.
 #define IB_EVENT_KIND_SRQ_ERROR 18
 // An I/O unit has come or gone, or its controllers, its services or the ways to it have
-// changed.
+// changed. Every client of the HCA gets it, whatever the unit, with a subject of zero.
 #define IB_EVENT_KIND_IO_CHANGE 19
 
 // Something that happened to an HCA, one of its ports, or a queue.
@@ -1420,6 +1420,8 @@ typedef struct {
     UINT8 operations;
     // Meant to be UTF-8 that is padded with NULs, but exactly as the unit sent it.
     UINT8 name[64];
+    // To be ignored.
+    UINT64 reserved;
 } IB_IO_CONTROLLER;
 
 // A controller's service (IBA 16.3.3.5), and one way to it.
@@ -1434,15 +1436,17 @@ typedef struct {
     UINT16 port;
     // The partition.
     UINT16 pkey;
-    // Zero.
+    // To be ignored.
     UINT32 reserved;
 } IB_IO_SERVICE;
 
 // What ibbus knows of an I/O unit. The devices of a unit and of its controllers offer it, beside
 // IB_AL_INTERFACE, whose `port` says nothing about where the unit is.
 //
-// Each function fills in up to `room` entries, and returns how many there are in all. The answers
-// change only before IB_EVENT_KIND_IO_CHANGE.
+// Each function fills in up to `room` entries, in no certain order, and returns how many there are
+// in all: none for a unit or a controller that has gone. With no room, the array may be null. GUIDs
+// and IDs are in the host's byte order. The answers may change at any time, even between two calls,
+// and IB_EVENT_KIND_IO_CHANGE follows.
 typedef struct {
     // The size, version and `context`.
     INTERFACE header;

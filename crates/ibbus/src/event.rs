@@ -40,7 +40,7 @@ open_enum! {
         /// An SRQ has failed, and its QPs with it.
         SRQ_ERROR = 18,
         /// An I/O unit has come or gone, or its controllers, its services or the ways to it have
-        /// changed.
+        /// changed. Every client of the HCA gets it, whatever the unit, with a subject of zero.
         IO_CHANGE = 19,
     }
 }

@@ -156,6 +156,7 @@ impl Visit {
         let mut services = Vec::new();
         services.try_reserve_exact(count)?;
         let profile = IoController {
+            reserved: 0,
             guid,
             vendor_id: IoControllerProfile::vendor(it.vendor_id()),
             device_id: it.device_id(),

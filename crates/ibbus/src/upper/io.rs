@@ -10,8 +10,10 @@ pub const GUID_IB_IO_INTERFACE: Guid = Guid::from_u128(0x6f0c5b9d_3a41_4e87_b2d6
 /// What ibbus knows of an I/O unit. The devices of a unit and of its controllers offer it, beside
 /// [`AlInterface`](super::AlInterface), whose `port` says nothing about where the unit is.
 ///
-/// Each function fills in up to `room` entries, and returns how many there are in all. The answers
-/// change only before [`EventKind::IO_CHANGE`](crate::EventKind::IO_CHANGE).
+/// Each function fills in up to `room` entries, in no certain order, and returns how many there are
+/// in all: none for a unit or a controller that has gone. With no room, the array may be null. GUIDs
+/// and IDs are in the host's byte order. The answers may change at any time, even between two calls,
+/// and [`EventKind::IO_CHANGE`](crate::EventKind::IO_CHANGE) follows.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct IoInterface {
@@ -80,6 +82,8 @@ pub struct IoController {
     pub operations: u8,
     /// Meant to be UTF-8 that is padded with NULs, but exactly as the unit sent it.
     pub name: [u8; 64],
+    /// To be ignored.
+    pub reserved: u64,
 }
 
 /// A controller's service (IBA 16.3.3.5), and one way to it.
@@ -96,7 +100,7 @@ pub struct IoService {
     pub port: u16,
     /// The partition.
     pub pkey: u16,
-    /// Zero.
+    /// To be ignored.
     pub reserved: u32,
 }
 
