@@ -93,7 +93,8 @@ fn a_long_warning_goes_on_in_the_next_entry() -> Result<()> {
 
     let line = printed(&pair, "ipoib").into_iter().find(|line| line.contains("2.5 Gb/s")).unwrap();
     let entries = shown(alpha(&pair), "RibsIpoib");
-    let [("Warning", first), ("Warning", second), ..] = &entries[..] else { panic!("{entries:?}") };
+    // The link goes down to train again, which is the first entry.
+    let [_, ("Warning", first), ("Warning", second)] = &entries[..] else { panic!("{entries:?}") };
     assert!(first.ends_with(" …"), "{first}");
     assert_eq!(format!("{first}{second}").replace("……", ""), line);
     Ok(())

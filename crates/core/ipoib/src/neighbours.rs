@@ -138,6 +138,9 @@ impl Neighbours {
         if let Some(lid) = lid.filter(|&lid| (entry.lid, entry.gid) != (lid, gid)) {
             (entry.lid, entry.gid) = (lid, gid);
             entry.forget_path();
+        } else if entry.reachable && lid.is_some_and(|lid| lid != entry.path.address.dlid) {
+            // The path was found while the peer was briefly elsewhere, unless its port has two LIDs.
+            entry.outdate();
         }
         if believed {
             entry.connection.take_if(|_| (entry.target.qpn, entry.flags) != (qpn, address.flags));

@@ -11,6 +11,20 @@ use crate::rig::*;
 /// More than may be asked about at once.
 const PEERS: u16 = 20;
 
+#[test]
+fn a_path_is_asked_for_again_if_the_peer_speaks_from_elsewhere() {
+    let (mut rig, away) = (Rig::acquainted(), Node { lid: PEER.lid + 1, ..PEER });
+    rig.interface.neighbours.refresh_paths();
+    for (old, new) in [(PEER, away), (away, PEER)] {
+        rig.hear(PEER);
+        assert_eq!(rig.send_ip(PEER.mac()), Ok(old.target()));
+        rig.answer(new, Ok(handle(new.lid)));
+    }
+    rig.hear(PEER);
+    assert_eq!(rig.send_ip(PEER.mac()), Ok(PEER.target()));
+    assert_eq!(rig.interface.neighbours.next_query(), None);
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
