@@ -12,6 +12,9 @@ use syn::{
 /// The WDK declares these.
 const WINDOWS_TYPES: [&str; 2] = ["Guid", "InterfaceHeader"];
 
+/// What is only between ribs' own drivers.
+const PRIVATE: &str = "verbs/bypass.rs";
+
 #[derive(Default)]
 pub struct Abi {
     /// Every structure and enumeration; an enumeration is a transparent structure with constants.
@@ -35,6 +38,9 @@ impl Abi {
     }
 
     fn add_all(&mut self, path: &Path) -> Result<()> {
+        if path.ends_with(PRIVATE) {
+            return Ok(());
+        }
         if path.is_dir() {
             let paths = fs::read_dir(path)?.map(|entry| Ok(entry?.path()));
             let mut paths = paths.collect::<Result<Vec<_>>>()?;
@@ -87,8 +93,7 @@ impl Abi {
 
     fn add_macro(&mut self, item: &ItemMacro) -> Result<()> {
         let parser = match text(&item.mac.path.segments.last()).as_str() {
-            "open_enum" => open_enum,
-            "bitflags" => bitflags,
+            "open_enum" | "flags" => open_enum,
             "statuses" => statuses,
             _ => return Ok(()),
         };
@@ -167,28 +172,16 @@ fn open_enum(input: ParseStream) -> syn::Result<Enumeration> {
     Ok(Enumeration { attrs, name, repr: repr.parse()?, values: values(input)? })
 }
 
-/// `pub struct Name: u8 { const A = 1; }`
-fn bitflags(input: ParseStream) -> syn::Result<Enumeration> {
-    let attrs = Attribute::parse_outer(input)?;
-    input.parse::<Visibility>()?;
-    input.parse::<Token![struct]>()?;
-    let name = input.parse()?;
-    input.parse::<Token![:]>()?;
-    Ok(Enumeration { attrs, name, repr: input.parse()?, values: values(input)? })
-}
-
 fn values(input: ParseStream) -> syn::Result<Vec<(Vec<Attribute>, Ident, Expr)>> {
     let (body, mut values);
     braced!(body in input);
     values = Vec::new();
     while !body.is_empty() {
         let attrs = Attribute::parse_outer(&body)?;
-        body.parse::<Option<Token![const]>>()?;
         let name = body.parse()?;
         body.parse::<Token![=]>()?;
         values.push((attrs, name, body.parse()?));
         body.parse::<Option<Token![,]>>()?;
-        body.parse::<Option<Token![;]>>()?;
     }
     Ok(values)
 }
@@ -205,6 +198,7 @@ fn statuses(input: ParseStream) -> syn::Result<Enumeration> {
         input.parse::<Token![;]>()?;
         values.push((vec![parse_quote!(#[doc = #line])], name, value));
     }
-    let attrs = vec![parse_quote!(#[doc = " The outcome of a call across either edge."])];
+    let attrs =
+        vec![parse_quote!(#[doc = " The outcome of a call across either edge, or of an IOCTL."])];
     Ok(Enumeration { attrs, name: parse_quote!(Status), repr: parse_quote!(u32), values })
 }

@@ -39,7 +39,7 @@ fn generate() -> Result<[(&'static str, String); 2]> {
     let header = header.replace("µs", "microseconds");
     ensure!(header.is_ascii(), "a comment of the header is not in ASCII");
     Ok([
-        ("crates/ibbus/include/ibbus.h", resolve_links(&abi, &rename(&header))),
+        ("crates/ibbus/include/ibbus.h", resolve_links(&abi, &hide_edges(&rename(&header)))),
         ("tests/tests/clients/members.in", members(&abi, &declarations)),
     ])
 }
@@ -58,10 +58,12 @@ fn cbindgen(abi: &Abi) -> Result<String> {
         ..Config::default()
     };
     config.export.prefix = Some(PREFIX.into());
-    // A structure that neither edge leads to is the crate's own affair.
-    let enumerations = abi.types.iter().filter(|item| matches!(item.fields, Fields::Unnamed(_)));
-    let enumerations = enumerations.map(|item| item.ident.to_string());
-    config.export.include = EDGES.map(String::from).into_iter().chain(enumerations).collect();
+    // A structure that no edge or IOCTL leads to is the crate's own affair.
+    let roots = abi.types.iter().filter(|item| {
+        matches!(item.fields, Fields::Unnamed(_)) || item.ident.to_string().starts_with("User")
+    });
+    let roots = roots.map(|item| item.ident.to_string());
+    config.export.include = EDGES.map(String::from).into_iter().chain(roots).collect();
     let mut output = Vec::new();
     Builder::new().with_config(config).with_src(&source).generate()?.write(&mut output);
     Ok(String::from_utf8(output)?)
@@ -101,6 +103,18 @@ fn rename(header: &str) -> String {
         _ => word.into(),
     };
     words(header).map(rename).collect()
+}
+
+/// Keeps the edges from programs, which lack the WDK's `INTERFACE`.
+fn hide_edges(header: &str) -> String {
+    let guard = |text: &str| {
+        if text.contains("    INTERFACE header;") {
+            format!("#ifndef _WINDOWS_\n{text}\n#endif")
+        } else {
+            text.into()
+        }
+    };
+    header.split("\n\n").map(guard).collect::<Vec<_>>().join("\n\n")
 }
 
 fn c_name(rust: &str) -> String {

@@ -1,5 +1,6 @@
 /*
- * ibbus.h: the upper and lower edges of the ribs InfiniBand bus driver, for x64 kernel drivers.
+ * ibbus.h: the upper and lower edges of the ribs InfiniBand bus driver, for x64 kernel drivers, and
+ * its IOCTLs, for 32-bit and 64-bit programs.
  * SPDX-License-Identifier: MIT OR Apache-2.0
  * Generated from the ibbus crate by `cargo run -p ribs-header`; do not edit.
  *
@@ -12,11 +13,19 @@
  * host order, GIDs and MADs in network order. Pointer arguments are valid for the call only, and are
  * not null unless that is stated. Those of a call that may run at DISPATCH_LEVEL point to non-paged
  * memory, whatever the IRQL of the caller. A BOOLEAN is 0 or 1.
+ *
+ * A program includes <windows.h> first. It opens \\.\Ribs0 (or up to Ribs63) for reading and writing,
+ * overlapped, and sends IB_IOCTL_OPEN. The IOCTLs' structures have one layout, without implicit
+ * padding, for every caller. Integers are little-endian. Members named `reserved` need not be
+ * cleared. Only the low half of an address is read from a 32-bit caller. After a failure,
+ * GetLastError gives IB_USER_ERROR_BASE plus an IB_STATUS.
  */
 
 #pragma once
 
+#ifndef _WINDOWS_
 #include <wdm.h>
+#endif
 
 #pragma pack(push, 8)
 
@@ -41,13 +50,22 @@ DEFINE_GUID(GUID_IB_AL_INTERFACE,
 // The longest MAD that RMPP sends or receives, in bytes with its headers.
 #define IB_MAX_MAD_SIZE 1048576
 
+// The version of the IOCTLs that is declared here.
+#define IB_USER_VERSION 1
+
+// A failed IOCTL has this code plus a status.
+#define IB_USER_ERROR_BASE 3786407936
+
+// How many control devices there can be.
+#define IB_USER_MAX_ADAPTERS 64
+
 // The size of the pages that regions are made of.
 #define IB_REGION_PAGE_SIZE 4096
 
 // Every datagram receive begins with room for a GRH, whether the packet had one or not.
 #define IB_GRH_SIZE 40
 
-// The outcome of a call across either edge.
+// The outcome of a call across either edge, or of an IOCTL.
 typedef UINT32 IB_STATUS;
 // success
 #define IB_STATUS_SUCCESS 0
@@ -89,6 +107,16 @@ typedef UINT32 IB_STATUS;
 #define IB_STATUS_STALE 18
 // the transfer was broken off
 #define IB_STATUS_ABORTED 19
+// only an administrator may do this
+#define IB_STATUS_ACCESS_DENIED 20
+// the program's quota of objects or memory is used up
+#define IB_STATUS_QUOTA_EXCEEDED 21
+// the handle names no object of that kind in this open
+#define IB_STATUS_INVALID_HANDLE 22
+// the memory is not the program's, or is read-only
+#define IB_STATUS_BAD_ADDRESS 23
+// the input or the room for the output is too short
+#define IB_STATUS_SHORT_BUFFER 24
 
 // An object or context that only its issuer looks into.
 typedef void *IB_HANDLE;
@@ -152,8 +180,10 @@ typedef struct {
     UINT8 max_responder_depth;
     // It acknowledges a packet within 4.096 microseconds times two to this power.
     UINT8 ack_delay;
+    // The board's parameter set ID, in ASCII and followed by zeros; all zeros if it has none.
+    UINT8 psid[16];
     // Zero, until a later version gives it a meaning.
-    UINT32 reserved[10];
+    UINT8 reserved[25];
 } IB_HCA_ATTRIBUTES;
 
 // Where a DMA buffer is.
@@ -335,6 +365,8 @@ typedef struct {
     UINT16 pkey_index;
     // The low bits of the destination LID.
     UINT8 path_bits;
+    // Not written.
+    UINT8 reserved[7];
 } IB_COMPLETION;
 
 // Which completion an armed CQ calls its handler for.
@@ -804,6 +836,8 @@ typedef struct {
     // took it and has nothing to send. PASSIVE_LEVEL.
     // IRQL: PASSIVE_LEVEL
     IB_STATUS (*process_mad)(IB_HANDLE hca, UINT16 port, const IB_COMPLETION *received, const IB_MAD *request, IB_MAD *response);
+    // Null, so that programs post and poll by IOCTLs. Only ribs' own drivers put more here.
+    const void *bypass;
 } IB_HCA_REGISTRATION;
 
 // What an IB_EVENT reports. Ignore kinds that you do not know.
@@ -858,6 +892,7 @@ typedef struct {
     UINT32 subject;
 } IB_EVENT;
 
+#ifndef _WINDOWS_
 // What ibbus offers an HCA driver. Later versions add members, so get one only by a query.
 typedef struct {
     // The size, version and `context`.
@@ -876,6 +911,7 @@ typedef struct {
 } IB_CL_INTERFACE;
 // The version that this header declares.
 #define IB_CL_INTERFACE_VERSION 1
+#endif
 
 // The way to a port or a multicast group.
 typedef struct {
@@ -886,6 +922,8 @@ typedef struct {
     UINT16 mtu;
     // A packet lives for at most 4.096 microseconds times two to this power.
     UINT8 packet_lifetime;
+    // Ignored.
+    UINT8 reserved;
 } IB_PATH;
 
 // A multicast group's parameters.
@@ -1268,8 +1306,11 @@ typedef struct {
     IB_QP_KIND kind;
     // Takes the QP to Init.
     UINT16 pkey_index;
+    // Zero.
+    UINT32 reserved;
 } IB_CONNECTION_INFO;
 
+#ifndef _WINDOWS_
 // What ibbus offers a client. Later versions add members, so get one only by a query.
 //
 // A request that is accepted ends in exactly one callback, with the `token` that the client chose
@@ -1383,6 +1424,7 @@ typedef struct {
 } IB_AL_INTERFACE;
 // The version that this header declares.
 #define IB_AL_INTERFACE_VERSION 1
+#endif
 
 // An I/O controller's profile (IBA 16.3.3.4).
 typedef struct {
@@ -1440,6 +1482,7 @@ typedef struct {
     UINT32 reserved;
 } IB_IO_SERVICE;
 
+#ifndef _WINDOWS_
 // What ibbus knows of an I/O unit. The devices of a unit and of its controllers offer it, beside
 // IB_AL_INTERFACE, whose `port` says nothing about where the unit is.
 //
@@ -1464,6 +1507,7 @@ typedef struct {
 } IB_IO_INTERFACE;
 // The version that this header declares.
 #define IB_IO_INTERFACE_VERSION 1
+#endif
 
 // Whose port numbers a service uses.
 typedef UINT8 IB_IP_PROTOCOL;
@@ -1471,5 +1515,620 @@ typedef UINT8 IB_IP_PROTOCOL;
 #define IB_IP_PROTOCOL_TCP 6
 // For datagram services: Linux's `RDMA_PS_UDP`.
 #define IB_IP_PROTOCOL_UDP 17
+
+// A control code, for buffered I/O. Each says what its input is, and what output that gives.
+// Input past the structure is ignored unless it is described.
+typedef UINT32 IB_IOCTL;
+// IB_USER_OPEN gives IB_USER_OPENED. Once, before any other code.
+#define IB_IOCTL_OPEN 2175852544
+// IB_USER_PORT gives IB_PORT_ATTRIBUTES.
+#define IB_IOCTL_QUERY_PORT 2175852548
+// IB_USER_PORT gives IB_PKEY_ENTRY.
+#define IB_IOCTL_FIND_PKEY 2175852552
+// IB_USER_ATTRIBUTE gives IB_USER_ATTRIBUTE_DATA.
+#define IB_IOCTL_QUERY_ATTRIBUTE 2175852556
+// IB_USER_OBJECT: destroys an object of any kind, unless another still uses it. That rejects
+// a request, and ends a connection, a listener, a membership or an agent.
+#define IB_IOCTL_DESTROY 2175852560
+// Gives the IB_USER_OBJECT of a channel, which is a queue of events.
+#define IB_IOCTL_CREATE_CHANNEL 2175852564
+// IB_USER_OBJECT: pends until the channel has an event. It can be cancelled, and it ends
+// with an error when the channel, the open or the HCA goes.
+#define IB_IOCTL_WAIT 2175852568
+// IB_USER_OBJECT gives the channel's next IB_USER_EVENT and its data, or no bytes. An event
+// whose data does not fit comes without it, and stays.
+#define IB_IOCTL_READ 2175852572
+// IB_USER_OBJECT gives the IB_USER_OBJECT of a watch, by which the channel gets the events of
+// the HCA, its ports and this open's queues.
+#define IB_IOCTL_WATCH 2175852576
+// Gives the IB_USER_OBJECT of a protection domain.
+#define IB_IOCTL_ALLOC_PD 2175852580
+// IB_USER_MEMORY gives IB_USER_REGION: zeroed memory that ibbus maps into the process and
+// registers. It may have any access, and works where DMA is double-buffered.
+#define IB_IOCTL_ALLOCATE 2175852584
+// IB_USER_MEMORY gives IB_USER_REGION: the caller's own memory, locked and registered within
+// the limits of the verb `register_mdl`.
+#define IB_IOCTL_REGISTER 2175852588
+// IB_USER_ADDRESS gives IB_ADDRESS_HANDLE.
+#define IB_IOCTL_MAKE_ADDRESS 2175852592
+// IB_USER_CREATE_CQ gives IB_USER_CQ.
+#define IB_IOCTL_CREATE_CQ 2175852596
+// IB_USER_OBJECT gives as many of IB_COMPLETION as are there and fit.
+#define IB_IOCTL_POLL_CQ 2175852600
+// IB_USER_ARM_CQ.
+#define IB_IOCTL_ARM_CQ 2175852604
+// IB_USER_CREATE_SRQ gives IB_USER_SRQ.
+#define IB_IOCTL_CREATE_SRQ 2175852608
+// IB_USER_ARM_SRQ.
+#define IB_IOCTL_ARM_SRQ 2175852612
+// IB_USER_CREATE_QP gives IB_USER_QP.
+#define IB_IOCTL_CREATE_QP 2175852616
+// IB_USER_MODIFY_QP. A Q_Key with its top bit set needs an administrator.
+#define IB_IOCTL_MODIFY_QP 2175852620
+// IB_USER_CONNECT_QP.
+#define IB_IOCTL_CONNECT_QP 2175852624
+// IB_USER_OBJECT.
+#define IB_IOCTL_RESET_QP 2175852628
+// IB_USER_OBJECT gives IB_QP_STATE.
+#define IB_IOCTL_QUERY_QP 2175852632
+// IB_USER_ATTACH: has a UD QP receive a group's packets.
+#define IB_IOCTL_ATTACH 2175852636
+// IB_USER_ATTACH: undoes that.
+#define IB_IOCTL_DETACH 2175852640
+// IB_USER_POST and its IB_USER_SEND requests give IB_POSTED.
+#define IB_IOCTL_POST_SENDS 2175852644
+// IB_USER_POST and its IB_USER_DATAGRAM requests give IB_POSTED.
+#define IB_IOCTL_POST_DATAGRAMS 2175852648
+// IB_USER_POST and its IB_USER_RECEIVE requests give IB_POSTED, on a QP or an SRQ.
+#define IB_IOCTL_POST_RECEIVES 2175852652
+// IB_USER_QUERY_PATH gives the IB_USER_OBJECT that is the source of its one event.
+#define IB_IOCTL_QUERY_PATH 2175852656
+// IB_USER_GROUP gives the IB_USER_OBJECT that is the source of its one event.
+#define IB_IOCTL_QUERY_GROUP 2175852660
+// IB_USER_GROUP gives the IB_USER_OBJECT of a membership, whose one event has the outcome.
+// An open has one membership for each group and port.
+#define IB_IOCTL_JOIN 2175852664
+// IB_USER_LISTEN gives the IB_USER_OBJECT of a listener.
+#define IB_IOCTL_LISTEN 2175852668
+// IB_USER_CONNECT and its private data give the IB_USER_OBJECT of a connection.
+#define IB_IOCTL_CONNECT 2175852672
+// IB_USER_ACCEPT and its private data give the IB_USER_OBJECT of a connection. It takes the
+// QP from Init to Ready to Send, and uses up the request.
+#define IB_IOCTL_ACCEPT 2175852676
+// IB_USER_OBJECT and private data: after a reply, takes the connection's QP from Init to Ready
+// to Send and confirms.
+#define IB_IOCTL_ESTABLISH 2175852680
+// IB_USER_REJECT and its private data: refuses a request, which it uses up, or a reply.
+#define IB_IOCTL_REJECT 2175852684
+// IB_USER_OBJECT: ends a connection, which still gets its last event.
+#define IB_IOCTL_DISCONNECT 2175852688
+// IB_USER_OBJECT gives IB_CONNECTION_INFO.
+#define IB_IOCTL_QUERY_CONNECTION 2175852692
+// IB_USER_MAD and its bytes give the IB_USER_OBJECT that is the source of its one event.
+// Administrators only.
+#define IB_IOCTL_SEND_MAD 2175852696
+// IB_USER_SERVE gives the IB_USER_OBJECT of an agent. Administrators only.
+#define IB_IOCTL_SERVE_CLASS 2175852700
+// Gives IB_USER_PARTITIONS.
+#define IB_IOCTL_QUERY_PARTITIONS 2175852704
+// IB_USER_PARTITION. Administrators only.
+#define IB_IOCTL_SET_PARTITION 2175852708
+// Starts a sweep for I/O units. Administrators only.
+#define IB_IOCTL_RESCAN 2175852712
+
+// A question about a local port.
+typedef struct {
+    // From 1.
+    UINT16 port;
+    // The partition to find; otherwise ignored.
+    UINT16 pkey;
+} IB_USER_PORT;
+
+// What any program may read from a local port's own agents (IBA 14.2.5, 16.1.3.5).
+typedef UINT16 IB_LOCAL_ATTRIBUTE;
+// NodeDescription.
+#define IB_LOCAL_ATTRIBUTE_NODE_DESCRIPTION 1
+// NodeInfo.
+#define IB_LOCAL_ATTRIBUTE_NODE_INFO 2
+// PortInfo, with an M_Key of zero.
+#define IB_LOCAL_ATTRIBUTE_PORT_INFO 3
+// A block of 32 entries of the P_Key table.
+#define IB_LOCAL_ATTRIBUTE_PKEY_TABLE 4
+// PortCounters.
+#define IB_LOCAL_ATTRIBUTE_PORT_COUNTERS 5
+
+// A question to a local port's own agents.
+typedef struct {
+    // From 1.
+    UINT16 port;
+    // What to get.
+    IB_LOCAL_ATTRIBUTE attribute;
+    // Of a table; otherwise ignored.
+    UINT16 block;
+    // Ignored.
+    UINT16 reserved;
+} IB_USER_ATTRIBUTE;
+
+// Their answer.
+typedef struct {
+    // In network order, and followed by zeros.
+    UINT8 bytes[64];
+} IB_USER_ATTRIBUTE_DATA;
+
+// What a IB_USER_EVENT reports, and what its data is. Ignore kinds that you do not know.
+typedef UINT32 IB_USER_EVENT_KIND;
+// An armed CQ has a completion. No data.
+#define IB_USER_EVENT_KIND_COMPLETION 1
+// News for a watch: an IB_EVENT.
+#define IB_USER_EVENT_KIND_NOTICE 2
+// The end of a question for a path: on success, a IB_PATH.
+#define IB_USER_EVENT_KIND_PATH 3
+// The end of a join or of a question about a group: on success, a IB_GROUP.
+#define IB_USER_EVENT_KIND_GROUP 4
+// The end of a MAD that was sent: its response, if it has one.
+#define IB_USER_EVENT_KIND_MAD 5
+// A request to an agent: a IB_USER_ARRIVAL, and the MAD.
+#define IB_USER_EVENT_KIND_MAD_REQUEST 6
+// A peer asks a listener for a connection: a IB_USER_INCOMING, and private data.
+#define IB_USER_EVENT_KIND_REQUEST 7
+// The peer has accepted: private data. Establish or reject within 30 s.
+#define IB_USER_EVENT_KIND_REPLY 8
+// Both sides may send: private data.
+#define IB_USER_EVENT_KIND_ESTABLISHED 9
+// A connection's last event: a IB_USER_ENDING, and private data.
+#define IB_USER_EVENT_KIND_ENDED 10
+// Events of the channel were dropped, for want of memory or as it was not read. No data.
+#define IB_USER_EVENT_KIND_OVERFLOW 11
+
+// An event, which its data follows.
+typedef struct {
+    // The handle that it is about; zero for an overflow.
+    UINT64 source;
+    // What happened.
+    IB_USER_EVENT_KIND kind;
+    // How a request or a connection ended; otherwise success.
+    IB_STATUS status;
+    // Of the data, in bytes.
+    UINT32 length;
+    // Ignored.
+    UINT32 reserved;
+} IB_USER_EVENT;
+
+// A question to the subnet administrator about a path.
+typedef struct {
+    // The channel of its events.
+    UINT64 channel;
+    // The question.
+    IB_PATH_REQUEST request;
+} IB_USER_QUERY_PATH;
+
+// A IB_GROUP_REQUEST, whose members these are.
+typedef struct {
+    // The channel of its events.
+    UINT64 channel;
+    // The group.
+    IB_GID mgid;
+    // How long to wait for the answer.
+    IB_PATIENCE patience;
+    // Read with `create`. A Q_Key with its top bit set needs an administrator.
+    IB_GROUP like;
+    // The local port.
+    UINT16 port;
+    // The partition.
+    UINT16 pkey;
+    // For a join: the kind of membership.
+    IB_JOIN_STATE join_state;
+    // For a join: whether a group that does not exist is created.
+    BOOLEAN create;
+    // Ignored.
+    UINT8 reserved[6];
+} IB_USER_GROUP;
+
+// A service to offer, to RC or UC QPs.
+typedef struct {
+    // The channel of its events.
+    UINT64 channel;
+    // The service.
+    IB_LISTEN_REQUEST request;
+} IB_USER_LISTEN;
+
+// An IB_OFFER, whose members these are.
+typedef struct {
+    // What the peer may do.
+    IB_ACCESS access;
+    // How long a peer that finds no receive waits.
+    UINT8 min_rnr_timer;
+    // The most reads and atomics of the peer's that this side serves at once.
+    UINT8 responder_depth;
+    // The most that this side has outstanding.
+    UINT8 requester_depth;
+    // How often the peer repeats a send that finds no receive here.
+    UINT8 rnr_retry;
+} IB_USER_OFFER;
+
+// A IB_CONNECT_REQUEST, whose members these are. The rest of the
+// input is its private data.
+typedef struct {
+    // The channel of its events.
+    UINT64 channel;
+    // A connected QP in Init.
+    UINT64 qp;
+    // The peer's service.
+    UINT64 service_id;
+    // As a question for it gave it.
+    IB_PATH path;
+    // For each message of either side.
+    IB_PATIENCE patience;
+    // This side's terms.
+    IB_USER_OFFER offer;
+    // Read with `has_ip`.
+    IB_IP_HEADER ip;
+    // Whether the service is that of an IP port.
+    BOOLEAN has_ip;
+    // How often both QPs repeat a packet.
+    UINT8 retry_count;
+    // Ignored.
+    UINT16 reserved;
+} IB_USER_CONNECT;
+
+// A peer's request for a connection. Accept or reject it within 30 s.
+typedef struct {
+    // Its handle.
+    UINT64 handle;
+    // What is asked for, and by whom.
+    IB_CONNECTION_INFO info;
+    // Valid with `has_ip`.
+    IB_IP_HEADER ip;
+    // Whether the service is that of an IP port.
+    BOOLEAN has_ip;
+    // Ignored.
+    UINT8 reserved[3];
+} IB_USER_INCOMING;
+
+// The answer to a request. The rest of the input is its private data.
+typedef struct {
+    // The channel of its events.
+    UINT64 channel;
+    // From the IB_USER_INCOMING.
+    UINT64 request;
+    // A QP of the request's kind and port, in Init.
+    UINT64 qp;
+    // This side's terms.
+    IB_USER_OFFER offer;
+} IB_USER_ACCEPT;
+
+// A refusal. The rest of the input is its private data.
+typedef struct {
+    // A request, or a connection that has had a reply.
+    UINT64 handle;
+    // For the peer.
+    IB_REJECT_REASON reason;
+    // Ignored.
+    UINT16 reserved[3];
+} IB_USER_REJECT;
+
+// How a connection ended.
+typedef struct {
+    // How long its QP should not be connected again.
+    UINT32 time_wait_ms;
+    // The peer's, if it refused.
+    IB_REJECT_REASON reason;
+    // Ignored.
+    UINT16 reserved;
+} IB_USER_ENDING;
+
+// A IB_MAD_REQUEST, whose members these are. The rest of the input is
+// the MAD.
+typedef struct {
+    // The channel of its events.
+    UINT64 channel;
+    // The local port and the destination.
+    IB_ADDRESS_VECTOR address;
+    // The destination's QP, or zero for the special QP of the class.
+    UINT32 qpn;
+    // How long to wait for the response.
+    IB_PATIENCE patience;
+} IB_USER_MAD;
+
+// A management class to serve.
+typedef struct {
+    // The channel of its events.
+    UINT64 channel;
+    // The class and the port.
+    IB_AGENT_REQUEST request;
+} IB_USER_SERVE;
+
+// Where the response to a MAD goes.
+typedef struct {
+    // The port.
+    IB_ADDRESS_VECTOR address;
+    // The QP.
+    UINT32 qpn;
+} IB_USER_ARRIVAL;
+
+// The partitions, other than the default one, in which each port has an IPoIB adapter.
+typedef struct {
+    // Of the keys.
+    UINT32 count;
+    // With the membership bit.
+    UINT16 pkeys[16];
+} IB_USER_PARTITIONS;
+
+// A change of the setting `Partitions`, which takes effect at once. Its other entries stay.
+typedef struct {
+    // With or without the membership bit.
+    UINT16 pkey;
+    // Whether to add the partition, or to remove it.
+    BOOLEAN present;
+    // Ignored.
+    UINT8 reserved;
+} IB_USER_PARTITION;
+
+// An object, or the source of an event.
+typedef struct {
+    // Its handle.
+    UINT64 handle;
+} IB_USER_OBJECT;
+
+// The first request of an open.
+typedef struct {
+    // IB_USER_VERSION.
+    UINT32 version;
+    // Zero, to post and poll by IOCTLs. The `ribs-user` library names here the format of queues
+    // that it can work on by itself.
+    UINT32 queue_format;
+    // Zero, or the address of an aligned 32-bit word, which must stay until the open is closed.
+    // ibbus stores 1 there when the HCA is stopped, powered down, reset or removed. It then puts
+    // zeroed pages in place of all that it has mapped, which faults for a moment, and every
+    // request fails with IB_STATUS_LOST.
+    UINT64 lost;
+} IB_USER_OPEN;
+
+// Memory that is shared with the HCA, for a caller that has agreed on a `queue_format`.
+typedef struct {
+    // In the caller's process.
+    UINT64 address;
+    // In bytes.
+    UINT64 length;
+    // As the format has it.
+    UINT32 layout[16];
+} IB_USER_SHARED;
+
+// What an open has.
+typedef struct {
+    // Of the HCA.
+    IB_HCA_ATTRIBUTES attributes;
+    // The newest that ibbus knows.
+    UINT32 version;
+    // The one that was asked for, if the HCA has it; otherwise zero.
+    UINT32 queue_format;
+    // How many bytes the regions and queues of the caller's process may take on this HCA.
+    UINT64 memory_limit;
+    // Whether the caller was one when it opened the device.
+    BOOLEAN administrator;
+    // Ignored.
+    UINT8 reserved[7];
+    // With a `queue_format`.
+    IB_USER_SHARED doorbells;
+    // Likewise.
+    IB_USER_SHARED records;
+} IB_USER_OPENED;
+
+// Memory to register.
+typedef struct {
+    // The protection domain.
+    UINT64 pd;
+    // Of the caller's own memory. Not read when ibbus allocates it.
+    UINT64 address;
+    // In bytes: at least 1, and under 2 GiB.
+    UINT64 length;
+    // What the region allows.
+    IB_ACCESS access;
+    // Ignored.
+    UINT32 reserved;
+} IB_USER_MEMORY;
+
+// A new memory region.
+typedef struct {
+    // Its handle.
+    UINT64 handle;
+    // Where the caller's process has its first byte.
+    UINT64 memory;
+    // How requests name it.
+    IB_REGION_INFO info;
+} IB_USER_REGION;
+
+// A destination of datagrams.
+typedef struct {
+    // The protection domain of the QPs that send there.
+    UINT64 pd;
+    // The way.
+    IB_ADDRESS_VECTOR vector;
+    // Ignored.
+    UINT32 reserved;
+} IB_USER_ADDRESS;
+
+// A CQ to create.
+typedef struct {
+    // The channel of its events.
+    UINT64 channel;
+    // The least that will do.
+    UINT32 depth;
+    // Ignored.
+    UINT32 reserved;
+} IB_USER_CREATE_CQ;
+
+// A new CQ.
+typedef struct {
+    // Its handle.
+    UINT64 handle;
+    // Its number and depth.
+    IB_CQ_INFO info;
+    // With a `queue_format`.
+    IB_USER_SHARED ring;
+} IB_USER_CQ;
+
+// A request for one event of a CQ.
+typedef struct {
+    // The CQ.
+    UINT64 cq;
+    // For which completion.
+    IB_ARM arm;
+    // Ignored.
+    UINT32 reserved;
+} IB_USER_ARM_CQ;
+
+// An SRQ to create.
+typedef struct {
+    // The protection domain.
+    UINT64 pd;
+    // The least that will do.
+    IB_SRQ_CAPACITY capacity;
+} IB_USER_CREATE_SRQ;
+
+// A new SRQ.
+typedef struct {
+    // Its handle.
+    UINT64 handle;
+    // Its number and size.
+    IB_SRQ_INFO info;
+    // Ignored.
+    UINT32 reserved;
+    // With a `queue_format`.
+    IB_USER_SHARED ring;
+} IB_USER_SRQ;
+
+// A request for one event of an SRQ.
+typedef struct {
+    // The SRQ.
+    UINT64 srq;
+    // As for the verb `arm_srq`.
+    UINT32 limit;
+    // Ignored.
+    UINT32 reserved;
+} IB_USER_ARM_SRQ;
+
+// A QP to create: UD, RC or UC.
+typedef struct {
+    // The protection domain.
+    UINT64 pd;
+    // The CQ of its sends.
+    UINT64 send_cq;
+    // The CQ of its receives.
+    UINT64 receive_cq;
+    // Zero, or the SRQ of a connected QP.
+    UINT64 srq;
+    // Its kind, port and size.
+    IB_QP_REQUEST request;
+} IB_USER_CREATE_QP;
+
+// A new QP.
+typedef struct {
+    // Its handle.
+    UINT64 handle;
+    // Its number and size.
+    IB_QP_INFO info;
+    // With a `queue_format`.
+    IB_USER_SHARED rings;
+} IB_USER_QP;
+
+// The arguments of the verb `modify_qp`.
+typedef struct {
+    // The QP.
+    UINT64 qp;
+    // Its next state.
+    IB_QP_CHANGE change;
+} IB_USER_MODIFY_QP;
+
+// The arguments of the verb `connect_qp`.
+typedef struct {
+    // The QP.
+    UINT64 qp;
+    // Its terms.
+    IB_QP_CONNECTION connection;
+    // Its next state.
+    IB_QP_STATE state;
+    // Ignored.
+    UINT16 reserved[3];
+} IB_USER_CONNECT_QP;
+
+// A QP and a multicast group.
+typedef struct {
+    // The QP.
+    UINT64 qp;
+    // The group's GID.
+    IB_GID mgid;
+    // Its LID.
+    UINT16 mlid;
+    // Ignored.
+    UINT16 reserved[3];
+} IB_USER_ATTACH;
+
+// A batch of requests, which follow it. Each is followed by its segments.
+typedef struct {
+    // The QP or SRQ.
+    UINT64 queue;
+    // Of the requests.
+    UINT32 count;
+    // Ignored.
+    UINT32 reserved;
+} IB_USER_POST;
+
+// A IB_SEND_REQUEST, whose members these are. Its segments are followed
+// by its inline data, and by as many bytes as make that a multiple of 8.
+typedef struct {
+    // Comes back in the completion.
+    UINT64 id;
+    // Read for all but sends.
+    UINT64 remote_address;
+    // What an atomic stores or adds.
+    UINT64 operand;
+    // What a swap must find.
+    UINT64 compare;
+    // Read for all but sends.
+    UINT32 remote_key;
+    // Options.
+    IB_SEND_FLAGS flags;
+    // Read with its flag.
+    UINT32 immediate;
+    // How many follow.
+    UINT32 segments;
+    // How many follow those.
+    UINT32 inline_bytes;
+    // Any but the receives.
+    IB_OPERATION operation;
+    // Ignored.
+    UINT8 reserved[3];
+} IB_USER_SEND;
+
+// A IB_DATAGRAM, whose members these are.
+typedef struct {
+    // Comes back in the completion.
+    UINT64 id;
+    // The destination port.
+    IB_ADDRESS_HANDLE address;
+    // The destination QP.
+    UINT32 qpn;
+    // Its Q_Key.
+    UINT32 qkey;
+    // Options.
+    IB_SEND_FLAGS flags;
+    // Read with its flag.
+    UINT32 immediate;
+    // How many follow.
+    UINT32 segments;
+    // Ignored.
+    UINT32 reserved;
+} IB_USER_DATAGRAM;
+
+// A receive.
+typedef struct {
+    // Comes back in the completion.
+    UINT64 id;
+    // How many follow.
+    UINT32 segments;
+    // Ignored.
+    UINT32 reserved;
+} IB_USER_RECEIVE;
 
 #pragma pack(pop)

@@ -1,3 +1,5 @@
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 open_enum! {
     /// What an [`Event`] reports. Ignore kinds that you do not know.
     EventKind(u32) {
@@ -46,7 +48,7 @@ open_enum! {
 }
 
 /// Something that happened to an HCA, one of its ports, or a queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Event {
     /// What happened.

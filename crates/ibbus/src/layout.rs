@@ -11,7 +11,7 @@ macro_rules! assert_sizes {
 
 assert_sizes! {
     IoInterface = 64, IoController = 120, IoService = 72,
-    AlInterface = 232, ClientCallbacks = 80, ClInterface = 56, HcaRegistration = 32, Verbs = 304,
+    AlInterface = 232, ClientCallbacks = 80, ClInterface = 56, HcaRegistration = 40, Verbs = 304,
     Event = 8,
     Group = 60, GroupRequest = 40, MadRequest = 80, Path = 56, PathRequest = 40, Patience = 8,
     PkeyEntry = 4, PortAttributes = 32,

@@ -5,7 +5,8 @@
 //! | [`upper`] | [`upper::AlInterface`] | a client, from its own device stack | [`upper::Interface`] |
 //! | [`lower`] | [`lower::ClInterface`] | an HCA driver, from the top of its stack | [`lower::Registration`] |
 //!
-//! Both edges carry the HCA driver's [`verbs`], which clients call directly.
+//! Both edges carry the HCA driver's [`verbs`], which clients call directly. Programs use the
+//! IOCTLs in [`user`].
 //!
 //! Items that this documentation hides serve ribs' own drivers, and may change in any release.
 //!
@@ -39,6 +40,7 @@ macro_rules! open_enum {
     ($(#[$meta:meta])* $name:ident($repr:ty) { $($(#[$doc:meta])* $variant:ident = $value:expr,)+ }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Default, PartialEq, Eq)]
+        #[derive(zerocopy::FromBytes, zerocopy::Immutable, zerocopy::IntoBytes)]
         #[repr(transparent)]
         pub struct $name(pub $repr);
 
@@ -57,6 +59,29 @@ macro_rules! open_enum {
     };
 }
 
+/// Declares a C set of flags, in which unknown bits are ordinary bits.
+macro_rules! flags {
+    ($(#[$meta:meta])* $name:ident($repr:ty) { $($(#[doc = $doc:literal])* $flag:ident = $value:expr,)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Default, PartialEq, Eq)]
+        #[derive(zerocopy::FromBytes, zerocopy::Immutable, zerocopy::IntoBytes)]
+        #[repr(transparent)]
+        pub struct $name($repr);
+
+        bitflags::bitflags! {
+            impl $name: $repr { $($(#[doc = $doc])* const $flag = $value;)+ }
+        }
+
+        impl core::fmt::Debug for $name {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                write!(f, "{}(", stringify!($name))?;
+                bitflags::parser::to_writer(self, &mut *f)?;
+                f.write_str(")")
+            }
+        }
+    };
+}
+
 mod event;
 mod interface;
 mod irql;
@@ -66,6 +91,7 @@ pub mod lower;
 mod roster;
 mod status;
 pub mod upper;
+pub mod user;
 pub mod verbs;
 
 pub use event::{Event, EventKind};

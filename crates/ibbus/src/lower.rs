@@ -5,12 +5,14 @@
 //! START comes back up until a stop or removal passes it on the way down. The HCA driver
 //! unregisters when such an IRP reaches it, or when its START fails.
 
+use core::{ffi::c_void, ptr};
+
 use triomphe::Arc;
 
 use crate::{
     Edge, Event, Guid, Handle, InterfaceHeader, Mad, Passive, Result, Status,
     interface::{Reference, check_table},
-    verbs::{Completion, Hca, Provider, Verbs},
+    verbs::{Completion, Hca, Provider, Verbs, bypass::Bypass},
 };
 
 /// Identifies [`ClInterface`].
@@ -64,6 +66,8 @@ pub struct HcaRegistration {
         request: &Mad,
         response: &mut Mad,
     ) -> Status,
+    /// Null, so that programs post and poll by IOCTLs. Only ribs' own drivers put more here.
+    pub bypass: *const c_void,
 }
 
 /// An HCA driver's registration with ibbus. Dropping it unregisters.
@@ -104,6 +108,7 @@ impl<P: Provider> Registration<P> {
             hca: Arc::as_ptr(&provider).cast_mut().cast(),
             verbs: const { &Verbs::of::<P>() },
             process_mad: process_mad::<P>,
+            bypass: const { &P::BYPASS }.as_ref().map_or(ptr::null(), ptr::from_ref).cast(),
         };
         // SAFETY: the reference keeps the context alive, and the provider is kept until `drop`.
         unsafe { (table.register)(table.header.context, &registration) }.ok()?;
@@ -163,6 +168,12 @@ impl RegisteredHca {
     /// The verbs.
     pub fn hca(&self) -> &Hca {
         &self.hca
+    }
+
+    /// The way to give programs their own queues, if the HCA has one.
+    pub fn bypass(&self) -> Option<Bypass> {
+        // SAFETY: both are from one registration.
+        unsafe { Bypass::new(&self.hca, self.table.bypass) }
     }
 
     /// See [`HcaRegistration::process_mad`].

@@ -7,7 +7,7 @@ pub type Result<T = ()> = core::result::Result<T, Status>;
 macro_rules! statuses {
     ($($name:ident = $value:literal, $text:literal;)+) => {
         open_enum! {
-            /// The outcome of a call across either edge.
+            /// The outcome of a call across either edge, or of an IOCTL.
             #[must_use]
             Status(u32) { $(#[doc = $text] $name = $value,)+ }
         }
@@ -44,6 +44,11 @@ statuses! {
     WOULD_BOUNCE = 17, "the system would give the HCA a copy of the memory, not the memory itself";
     STALE = 18, "the connection's peer has restarted, or its port's address has changed";
     ABORTED = 19, "the transfer was broken off";
+    ACCESS_DENIED = 20, "only an administrator may do this";
+    QUOTA_EXCEEDED = 21, "the program's quota of objects or memory is used up";
+    INVALID_HANDLE = 22, "the handle names no object of that kind in this open";
+    BAD_ADDRESS = 23, "the memory is not the program's, or is read-only";
+    SHORT_BUFFER = 24, "the input or the room for the output is too short";
 }
 
 impl Status {

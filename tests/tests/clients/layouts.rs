@@ -3,7 +3,7 @@
 use std::{fs, mem::offset_of, process::Command};
 
 use anyhow::Result;
-use ibbus::{Event, EventKind, Status, lower::*, upper::*, verbs::*};
+use ibbus::{Event, EventKind, Status, lower::*, upper::*, user::*, verbs::*};
 use ribs_tests::checkout;
 
 use crate::sdk::{compile, outcome};

@@ -149,7 +149,7 @@ pub(crate) fn path(port: &Port, response: &Mad) -> Result<Path> {
         sgid: port.attributes.gid,
     };
     let mtu = record.mtu().bytes().ok_or(Status::REJECTED)?;
-    Ok(Path { address, mtu, packet_lifetime: record.packet_life() })
+    Ok(Path { address, mtu, packet_lifetime: record.packet_life(), reserved: 0 })
 }
 
 pub(crate) fn group(port: &Port, mgid: Gid, response: &Mad) -> Result<Group> {
@@ -172,6 +172,6 @@ pub(crate) fn group(port: &Port, mgid: Gid, response: &Mad) -> Result<Group> {
         ..Default::default()
     };
     let mtu = record.mtu().bytes().ok_or(Status::REJECTED)?;
-    let path = Path { address, mtu, packet_lifetime: record.packet_life() };
+    let path = Path { address, mtu, packet_lifetime: record.packet_life(), reserved: 0 };
     Ok(Group { path, qkey: record.qkey() })
 }

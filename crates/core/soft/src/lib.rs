@@ -85,6 +85,7 @@ pub const ATTRIBUTES: HcaAttributes = HcaAttributes {
     max_requester_depth: 16,
     max_responder_depth: 16,
     ack_delay: 12,
+    psid: [0; _],
     reserved: [0; _],
 };
 

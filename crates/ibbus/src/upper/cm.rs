@@ -2,6 +2,8 @@
 //!
 //! Private data arrives padded with zeros to all that its message holds.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+
 use super::{Bytes, IpHeader, Path, Patience};
 use crate::{
     Status,
@@ -14,7 +16,7 @@ use crate::{
 pub struct CmId(pub u64);
 
 /// A service to offer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct ListenRequest {
     /// The service; see also [`IpProtocol::service_id`](super::IpProtocol::service_id).
@@ -85,7 +87,7 @@ pub struct ConnectRequest<'a> {
 }
 
 /// What the two sides have agreed on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes, TryFromBytes)]
 #[repr(C)]
 pub struct ConnectionInfo {
     /// The service.
@@ -100,6 +102,8 @@ pub struct ConnectionInfo {
     pub kind: QpKind,
     /// Takes the QP to Init.
     pub pkey_index: u16,
+    /// Zero.
+    pub reserved: u32,
 }
 
 /// A question for the datagram QP of a service.

@@ -2,6 +2,8 @@
 
 use core::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 /// The service ID of an IP port is this, plus the protocol times 65,536, plus the port.
 pub const IP_SERVICE_BASE: u64 = 0x0100_0000;
 
@@ -23,7 +25,7 @@ impl IpProtocol {
 }
 
 /// The addresses with which a request to an IP port begins, as they go on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct IpHeader {
     /// Zero.

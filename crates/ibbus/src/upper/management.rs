@@ -1,5 +1,7 @@
 //! Management datagrams, their agents, and the subnet administrator's tables.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 use super::{Bytes, Patience};
 use crate::verbs::AddressVector;
 
@@ -27,7 +29,7 @@ pub struct MadRequest<'a> {
 
 /// A management class to serve. ibbus and the HCA keep subnet, performance, baseboard and
 /// communication management for themselves.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct AgentRequest {
     /// The local port.

@@ -2,6 +2,8 @@
 //!
 //! Rates are in Mb/s of signalling, 10,000 for 4x SDR. MTUs are in bytes.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+
 pub use crate::verbs::Bytes;
 use crate::{Gid, verbs::AddressVector};
 
@@ -20,7 +22,7 @@ open_enum! {
 }
 
 /// A port as ibbus last saw it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct PortAttributes {
     /// The subnet prefix and the port's GUID.
@@ -46,7 +48,7 @@ pub struct PortAttributes {
 }
 
 /// An entry of a port's P_Key table.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct PkeyEntry {
     /// Its place in the table.
@@ -56,7 +58,7 @@ pub struct PkeyEntry {
 }
 
 /// How long a request is pursued.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Patience {
     /// The wait for a response to each attempt. Not zero.
@@ -66,7 +68,7 @@ pub struct Patience {
 }
 
 /// A question to the subnet administrator about the path to a port.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct PathRequest {
     /// The local port.
@@ -85,7 +87,7 @@ pub struct PathRequest {
 }
 
 /// The way to a port or a multicast group.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes, TryFromBytes)]
 #[repr(C)]
 pub struct Path {
     /// Ready for [`Pd::make_address`](crate::verbs::Pd::make_address). For a group, `dgid` is the
@@ -95,10 +97,12 @@ pub struct Path {
     pub mtu: u16,
     /// A packet lives for at most 4.096 µs times two to this power.
     pub packet_lifetime: u8,
+    /// Ignored.
+    pub reserved: u8,
 }
 
 /// A multicast group's parameters.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes, TryFromBytes)]
 #[repr(C)]
 pub struct Group {
     /// The way to it.

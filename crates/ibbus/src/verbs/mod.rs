@@ -18,6 +18,8 @@
 //! }
 //! ```
 
+#[doc(hidden)]
+pub mod bypass;
 mod dma;
 mod listing;
 mod objects;

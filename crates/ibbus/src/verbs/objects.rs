@@ -73,8 +73,11 @@ impl Hca {
     pub fn alloc_pd(&self, _: &Passive) -> Result<Pd> {
         // SAFETY: the handle is live.
         let pd = output(|pd| unsafe { (self.verbs().alloc_pd)(self.handle(), pd) })?;
-        let object = self.keep(self.own(pd.handle, self.verbs().free_pd))?;
-        Ok(Pd { object, local_key: pd.info })
+        self.pd(pd.handle, pd.info)
+    }
+
+    pub(super) fn pd(&self, handle: Handle, local_key: u32) -> Result<Pd> {
+        Ok(Pd { object: self.keep(self.own(handle, self.verbs().free_pd))?, local_key })
     }
 }
 

@@ -7,6 +7,7 @@ use super::{
     Access, AddressHandle, AddressVector, Arm, Callback, Completion, CqInfo, Created, Datagram,
     Direction, DmaAddresses, HcaAttributes, Keys, Posted, QpChange, QpConnection, QpInfo,
     QpRequest, QpState, Receive, RegionInfo, Segment, SendRequest, SrqCapacity, SrqInfo, Verbs,
+    bypass::BypassTable,
     listing::{CQS, Listed, QPS, QpFacts},
     work::{array, array_mut},
 };
@@ -54,6 +55,9 @@ pub trait Provider: Sized + Sync {
     type Srq: Send + Sync;
     type SharedQueue: Send;
     type Fmr: Send;
+
+    #[doc(hidden)]
+    const BYPASS: Option<BypassTable> = None;
 
     fn query_hca(&self) -> HcaAttributes;
     fn process_mad(
@@ -185,7 +189,11 @@ type ListedCq<P> = Listed<NewCq<P>, CqInfo>;
 type ListedQp<P> = Listed<NewQp<P>, QpFacts>;
 
 /// Puts a new object on the heap and hands it out. If there is no memory, `destroy` gets it.
-fn issue<T, I>(made: Result<(T, I)>, out: &mut Created<I>, destroy: impl FnOnce(T)) -> Status {
+pub(super) fn issue<T, I>(
+    made: Result<(T, I)>,
+    out: &mut Created<I>,
+    destroy: impl FnOnce(T),
+) -> Status {
     let issued = made.and_then(|(object, info)| match trybox::new(object) {
         Ok(object) => {
             *out = Created { handle: Box::into_raw(object).cast(), info };
@@ -197,6 +205,19 @@ fn issue<T, I>(made: Result<(T, I)>, out: &mut Created<I>, destroy: impl FnOnce(
         }
     });
     issued.into()
+}
+
+pub(super) fn issue_cq<P: Provider>(
+    made: Result<(NewCq<P>, CqInfo)>,
+    hca: &P,
+    passive: &Passive,
+    out: &mut Created<CqInfo>,
+) -> Status {
+    let guid = hca.query_hca().node_guid;
+    let made = made.map(|(cq, info)| (Listed::new(cq, guid, info), info));
+    let status = issue(made, out, |cq| hca.destroy_cq(passive, cq.object));
+    // SAFETY: the handle has just been made, of that type.
+    status.ok().map(|()| unsafe { ListedCq::<P>::list(out.handle, &CQS) }).into()
 }
 
 /// Out of line, so that its copies of a QP are not on the stack while the provider makes one.
@@ -212,7 +233,11 @@ fn issue_qp<P: Provider>(
 }
 
 /// As [`issue`], for an object that comes with no information.
-fn issue_handle<T>(made: Result<T>, out: &mut Handle, destroy: impl FnOnce(T)) -> Status {
+pub(super) fn issue_handle<T>(
+    made: Result<T>,
+    out: &mut Handle,
+    destroy: impl FnOnce(T),
+) -> Status {
     let mut created = Created::default();
     let status = issue(made.map(|made| (made, ())), &mut created, destroy);
     *out = created.handle;
@@ -222,7 +247,7 @@ fn issue_handle<T>(made: Result<T>, out: &mut Handle, destroy: impl FnOnce(T)) -
 /// # Safety
 ///
 /// [`issue`] made `handle` from a `T`, and it is not used again.
-unsafe fn take<T>(handle: Handle) -> T {
+pub(super) unsafe fn take<T>(handle: Handle) -> T {
     // SAFETY: as the caller promises.
     *unsafe { Box::from_raw(handle.cast()) }
 }
@@ -305,10 +330,7 @@ entry_points! {
 
     fn create_cq(hca: Handle, depth: u32, handler: &Callback, out: &mut Created<CqInfo>) -> Status {
         let (hca, passive) = (&*hca.cast::<P>(), &Passive::assume());
-        let (guid, made) = (hca.query_hca().node_guid, hca.create_cq(passive, depth, *handler));
-        let made = made.map(|(cq, info)| (Listed::new(cq, guid, info), info));
-        let status = issue(made, out, |cq| hca.destroy_cq(passive, cq.object));
-        status.ok().map(|()| ListedCq::<P>::list(out.handle, &CQS)).into()
+        issue_cq(hca.create_cq(passive, depth, *handler), hca, passive, out)
     }
 
     fn destroy_cq(hca: Handle, cq: Handle) {

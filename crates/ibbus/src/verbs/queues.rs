@@ -5,7 +5,7 @@ use core::{ops::Deref, ptr};
 #[cfg(doc)]
 use super::Verbs;
 use super::{
-    AddressHandle, Arm, Completion, CqInfo, Created, Datagram, Hca, Pd, Posted, QpChange,
+    AddressHandle, Arm, Callback, Completion, CqInfo, Created, Datagram, Hca, Pd, Posted, QpChange,
     QpConnection, QpInfo, QpRequest, QpState, Receive, SendFlags, SendRequest, Span, SrqCapacity,
     SrqInfo, Work,
     objects::{Handler, Object},
@@ -20,10 +20,19 @@ impl Hca {
         depth: u32,
         handler: impl Fn() + Send + Sync + 'static,
     ) -> Result<Cq> {
-        let (handler, callback) = Handler::new(handler)?;
         let verb = self.verbs().create_cq;
-        // SAFETY: the handle is live, and the handler outlives the CQ.
-        let cq = output(|out| unsafe { verb(self.handle(), depth, &callback, out) })?;
+        // SAFETY: the handle is live.
+        self.cq(handler, |callback, out| unsafe { verb(self.handle(), depth, callback, out) })
+    }
+
+    /// The callback that `create` gets outlives the CQ.
+    pub(super) fn cq(
+        &self,
+        handler: impl Fn() + Send + Sync + 'static,
+        create: impl FnOnce(&Callback, &mut Created<CqInfo>) -> Status,
+    ) -> Result<Cq> {
+        let (handler, callback) = Handler::new(handler)?;
+        let cq = output(|out| create(&callback, out))?;
         let object = self.own(cq.handle, self.verbs().destroy_cq);
         self.keep(SharedCq { object, _handler: handler, info: cq.info }).map(CqHandle).map(Cq)
     }
@@ -51,6 +60,10 @@ struct SharedCq {
 }
 
 impl CqHandle {
+    pub(super) fn object(&self) -> &Object {
+        &self.0.object
+    }
+
     /// Its number and depth.
     pub fn info(&self) -> CqInfo {
         self.0.info
@@ -155,6 +168,10 @@ struct SharedSrq {
 }
 
 impl Srq {
+    pub(super) fn object(&self) -> &Object {
+        &self.0.object
+    }
+
     /// Its number and capacity.
     pub fn info(&self) -> SrqInfo {
         self.0.info
@@ -180,6 +197,16 @@ struct SharedQp {
 pub struct Qp(Kept<SharedQp>);
 
 impl Qp {
+    pub(super) fn object(&self) -> &Object {
+        &self.0.object
+    }
+
+    /// The same QP, for a connection to own.
+    #[doc(hidden)]
+    pub fn share(&self) -> Self {
+        Self(self.0.clone())
+    }
+
     /// Its number and capacity.
     pub fn info(&self) -> QpInfo {
         self.0.info

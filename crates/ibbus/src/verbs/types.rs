@@ -1,29 +1,29 @@
 //! Arguments and results of the verbs that manage objects.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+
 use super::Remote;
 use crate::Gid;
 
 /// The size of the pages that regions are made of.
 pub const REGION_PAGE_SIZE: u32 = 4096;
 
-bitflags::bitflags! {
+flags! {
     /// What an HCA may lack. Creating an object that needs it then fails with
     /// [`Status::UNSUPPORTED`](crate::Status::UNSUPPORTED), and a request that does is not valid.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    #[repr(transparent)]
-    pub struct Capabilities: u32 {
+    Capabilities(u32) {
         /// Shared receive queues.
-        const SRQ = 1;
+        SRQ = 1,
         /// Compare-and-swap and fetch-and-add.
-        const ATOMICS = 2;
+        ATOMICS = 2,
         /// Fast memory regions.
-        const FMR = 4;
+        FMR = 4,
     }
 }
 
 /// An HCA's identity and limits, which come from its firmware. The counts leave out what the
 /// firmware and the driver keep for themselves.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct HcaAttributes {
     /// The node GUID.
@@ -72,8 +72,10 @@ pub struct HcaAttributes {
     pub max_responder_depth: u8,
     /// It acknowledges a packet within 4.096 µs times two to this power.
     pub ack_delay: u8,
+    /// The board's parameter set ID, in ASCII and followed by zeros; all zeros if it has none.
+    pub psid: [u8; 16],
     /// Zero, until a later version gives it a meaning.
-    pub reserved: [u32; 10],
+    pub reserved: [u8; 25],
 }
 
 /// Where a DMA buffer is.
@@ -96,19 +98,17 @@ open_enum! {
     }
 }
 
-bitflags::bitflags! {
+flags! {
     /// What a memory region allows beyond local reads.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    #[repr(transparent)]
-    pub struct Access: u32 {
+    Access(u32) {
         /// Receives may write it.
-        const LOCAL_WRITE = 1;
+        LOCAL_WRITE = 1,
         /// Peers may read it.
-        const REMOTE_READ = 2;
+        REMOTE_READ = 2,
         /// Peers may write it. Needs `LOCAL_WRITE`.
-        const REMOTE_WRITE = 4;
+        REMOTE_WRITE = 4,
         /// Peers may use atomics on it. Needs `LOCAL_WRITE`.
-        const REMOTE_ATOMIC = 8;
+        REMOTE_ATOMIC = 8,
     }
 }
 
@@ -130,7 +130,7 @@ impl Access {
 }
 
 /// A memory region's keys.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Keys {
     /// For [`Segment::key`](super::Segment::key).
@@ -140,7 +140,7 @@ pub struct Keys {
 }
 
 /// How work requests, ours and a peer's, name a region's memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct RegionInfo {
     /// Of its first byte, under either key.
@@ -160,7 +160,7 @@ impl RegionInfo {
 }
 
 /// A new CQ's number and size.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct CqInfo {
     /// As [`EventKind::CQ_ERROR`](crate::EventKind::CQ_ERROR) names it.
@@ -203,7 +203,7 @@ impl QpKind {
 }
 
 /// The size of a QP's queues.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct QpCapacity {
     /// Outstanding sends.
@@ -219,7 +219,7 @@ pub struct QpCapacity {
 }
 
 /// What QP to create.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct QpRequest {
     /// The transport service.
@@ -231,7 +231,7 @@ pub struct QpRequest {
 }
 
 /// A new QP's number and size.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct QpInfo {
     /// The QPN, as peers address it.
@@ -241,7 +241,7 @@ pub struct QpInfo {
 }
 
 /// The size of a shared receive queue.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct SrqCapacity {
     /// Outstanding receives. Not zero.
@@ -251,7 +251,7 @@ pub struct SrqCapacity {
 }
 
 /// A new SRQ's number and size.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct SrqInfo {
     /// As its events name it.
@@ -282,7 +282,7 @@ open_enum! {
 }
 
 /// A state transition that needs no [`QpConnection`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct QpChange {
     /// The new state.
@@ -296,7 +296,7 @@ pub struct QpChange {
 /// What a connected QP has agreed with its peer (IBA 11.2.4.2). The members down to
 /// `min_rnr_timer` take effect at Ready to Receive, and the others at Ready to Send. A UC QP has no
 /// use for depths, timers and retries.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes, TryFromBytes)]
 #[repr(C)]
 pub struct QpConnection {
     /// The way to the peer, from the QP's own port.
@@ -344,7 +344,7 @@ impl QpConnection {
 }
 
 /// Where packets go and how they get there (IBA 11.2.2.1).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes, TryFromBytes)]
 #[repr(C)]
 pub struct AddressVector {
     /// The local port.
@@ -376,7 +376,7 @@ pub struct AddressVector {
 }
 
 /// An [`AddressVector`] in the HCA's own form. It is a plain value: copy it, and never destroy it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct AddressHandle {
     /// Only the HCA driver reads this.

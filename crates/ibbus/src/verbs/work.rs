@@ -2,6 +2,8 @@
 
 use core::{marker::PhantomData, slice};
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 use super::AddressHandle;
 use crate::Status;
 
@@ -9,7 +11,7 @@ use crate::Status;
 pub const GRH_SIZE: usize = 40;
 
 /// A piece of a message in memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Segment {
     /// A device address, from a DMA buffer or a mapping; or an address in the key's region.
@@ -109,23 +111,21 @@ impl<'a> Bytes<'a> {
     }
 }
 
-bitflags::bitflags! {
+flags! {
     /// Options of a send.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    #[repr(transparent)]
-    pub struct SendFlags: u32 {
+    SendFlags(u32) {
         /// Complete the request even if it succeeds. A request holds its place in the queue until
         /// it, or a later one, has been polled.
-        const SIGNALED = 8;
+        SIGNALED = 8,
         /// Ask for the receiver's solicited event.
-        const SOLICITED = 2;
+        SOLICITED = 2,
         /// Send the immediate data.
-        const IMMEDIATE = 1;
+        IMMEDIATE = 1,
         /// Start only when all earlier reads and atomics have finished. Connected QPs only.
-        const FENCE = 64;
+        FENCE = 64,
         /// The payload is [`SendRequest::inline_data`], which is copied before posting returns.
         /// Sends and RDMA writes of connected QPs only.
-        const INLINE = 256;
+        INLINE = 256,
     }
 }
 
@@ -214,7 +214,7 @@ pub struct Receive<'a> {
 }
 
 /// How much of a batch was posted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 #[must_use]
 pub struct Posted {
@@ -287,21 +287,19 @@ impl Operation {
     }
 }
 
-bitflags::bitflags! {
+flags! {
     /// What a received message carried.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    #[repr(transparent)]
-    pub struct CompletionFlags: u8 {
+    CompletionFlags(u8) {
         /// The first [`GRH_SIZE`] bytes hold a GRH.
-        const GRH = 1;
+        GRH = 1,
         /// [`Completion::immediate`] is valid.
-        const IMMEDIATE = 2;
+        IMMEDIATE = 2,
     }
 }
 
 /// A finished request. The members from `flags` on hold for successful receives only, and on a
 /// connected QP only `flags`, `length` and `immediate` do.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Completion {
     /// The request's.
@@ -328,6 +326,8 @@ pub struct Completion {
     pub pkey_index: u16,
     /// The low bits of the destination LID.
     pub path_bits: u8,
+    /// Not written.
+    pub reserved: [u8; 7],
 }
 
 #[cfg(test)]

@@ -271,7 +271,7 @@ impl Machine {
         let (id, port, pkey, patience) = (self.id, 1, 0xffff, PATIENCE);
         let (dlid, dgid) = (peer.lid, peer.gid);
         let address = AddressVector { port, dlid, dgid, pkey, rate: 10_000, ..Default::default() };
-        let path = Path { address, mtu: 2048, packet_lifetime: 12 };
+        let path = Path { address, mtu: 2048, packet_lifetime: 12, reserved: 0 };
         let ip = IpHeader::new((Ipv4Addr::LOCALHOST, 7).into(), Ipv4Addr::LOCALHOST.into());
         let (ip, mut mgid) = (ip.as_ref(), Gid::ipoib_broadcast(pkey).0);
         mgid[15] -= number % 4;

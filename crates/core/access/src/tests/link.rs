@@ -139,7 +139,7 @@ impl Link {
             sl: 2,
             ..Default::default()
         };
-        Path { address, mtu: 1024, packet_lifetime: 12 }
+        Path { address, mtu: 1024, packet_lifetime: 12, reserved: 0 }
     }
 
     pub fn request(&self, to: usize) -> ConnectRequest<'static> {

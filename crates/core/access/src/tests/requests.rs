@@ -149,7 +149,7 @@ fn a_path_record_becomes_an_address() {
         sgid: record.sgid().0,
         ..Default::default()
     };
-    let path = Path { address, mtu: 1024, packet_lifetime: 18 };
+    let path = Path { address, mtu: 1024, packet_lifetime: 18, reserved: 0 };
     assert_eq!(bench.listener.take().pop(), Some(Heard::Path(1, Ok(path))));
 }
 
