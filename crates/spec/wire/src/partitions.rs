@@ -31,6 +31,12 @@ pub fn parse_pkey(text: &str) -> Result<u16, Fault> {
     }
 }
 
+/// The entries of a list, good or bad.
+pub fn words(text: &str) -> impl Iterator<Item = &str> {
+    let is_separator = |c: char| c.is_whitespace() || c.is_control() || ",;\"".contains(c);
+    text.split(is_separator).filter(|word| !word.is_empty())
+}
+
 /// The good entries of a list, each once and without the one that is `implied` anyway. `refuse`
 /// hears of the bad ones before this returns.
 pub fn parse_list<'a, T: Copy + PartialEq, F: From<Fault>>(
@@ -40,8 +46,7 @@ pub fn parse_list<'a, T: Copy + PartialEq, F: From<Fault>>(
     mut refuse: impl FnMut(&str, F),
 ) -> impl Iterator<Item = T> {
     let mut entries = [None; MAX_ENTRIES];
-    let is_separator = |c: char| c.is_whitespace() || c.is_control() || ",;\"".contains(c);
-    for word in text.split(is_separator).filter(|word| !word.is_empty()) {
+    for word in words(text) {
         match parse(word) {
             Ok(entry) if entry == implied || entries.contains(&Some(entry)) => {}
             Ok(entry) => match entries.iter_mut().find(|place| place.is_none()) {

@@ -1,0 +1,126 @@
+//! What a process may hold of an HCA.
+//!
+//! Administrators' processes together may hold twice what one may, and so may all others together.
+//! That leaves the kernel's clients their share, and no ordinary user can shut an administrator out.
+
+use core::sync::atomic::{AtomicU64, Ordering};
+
+use ibbus::{Result, Status};
+use triomphe::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resource {
+    Open,
+    Channel,
+    Watch,
+    Pd,
+    Region,
+    Cq,
+    Srq,
+    Qp,
+    /// A membership, or a QP's attachment.
+    Group,
+    Listener,
+    /// A connection, or a peer's request for one.
+    Connection,
+    Agent,
+    /// Bytes that are locked or non-paged.
+    Memory,
+}
+
+const RESOURCES: usize = Resource::Memory as usize + 1;
+
+/// Of a process, or of a group of them.
+pub struct Account {
+    used: [AtomicU64; RESOURCES],
+    memory_limit: u64,
+    group: Option<Arc<Account>>,
+}
+
+impl Account {
+    /// For a group of processes, each of which may take `memory_limit` bytes.
+    pub fn for_group(memory_limit: u64) -> Result<Arc<Self>> {
+        Self::new(memory_limit, None)
+    }
+
+    pub fn for_process(group: &Arc<Self>) -> Result<Arc<Self>> {
+        Self::new(group.memory_limit, Some(group.clone()))
+    }
+
+    fn new(memory_limit: u64, group: Option<Arc<Self>>) -> Result<Arc<Self>> {
+        Arc::try_new(Self { used: Default::default(), memory_limit, group })
+            .map_err(|_| Status::NO_MEMORY)
+    }
+
+    pub fn limit(&self, resource: Resource) -> u64 {
+        let of_one = match resource {
+            Resource::Agent => 8,
+            Resource::Open | Resource::Watch => 16,
+            Resource::Srq => 32,
+            Resource::Group | Resource::Listener => 64,
+            Resource::Pd | Resource::Cq => 256,
+            Resource::Qp | Resource::Connection => 512,
+            Resource::Channel => 2048,
+            Resource::Region => 4096,
+            Resource::Memory => self.memory_limit,
+        };
+        if self.group.is_some() { of_one } else { 2 * of_one }
+    }
+
+    fn take(&self, resource: Resource, amount: u64) -> bool {
+        let more = |used: u64| used.checked_add(amount).filter(|&sum| sum <= self.limit(resource));
+        let used = self.used.get(resource as usize);
+        used.is_some_and(|used| used.try_update(Ordering::Relaxed, Ordering::Relaxed, more).is_ok())
+    }
+
+    fn give_back(&self, resource: Resource, amount: u64) {
+        if let Some(used) = self.used.get(resource as usize) {
+            used.fetch_sub(amount, Ordering::Relaxed);
+        }
+    }
+}
+
+/// A part of a process's quota, which is given back on drop.
+pub struct Charge {
+    account: Arc<Account>,
+    resource: Resource,
+    amount: u64,
+}
+
+impl Charge {
+    pub fn new(account: &Arc<Account>, resource: Resource, amount: u64) -> Result<Self> {
+        if !account.take(resource, amount) {
+            return Err(Status::QUOTA_EXCEEDED);
+        }
+        if account.group.as_ref().is_some_and(|group| !group.take(resource, amount)) {
+            account.give_back(resource, amount);
+            return Err(Status::QUOTA_EXCEEDED);
+        }
+        Ok(Self { account: account.clone(), resource, amount })
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        for account in self.account.group.iter().chain([&self.account]) {
+            account.give_back(self.resource, self.amount);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_has_its_limit_and_its_group_twice_that() {
+        let group = Account::for_group(100).unwrap();
+        let [a, b, c] = [(); 3].map(|()| Account::for_process(&group).unwrap());
+        let charge = |account, bytes| Charge::new(account, Resource::Memory, bytes).ok();
+        let held = [charge(&a, 100).unwrap(), charge(&b, 60).unwrap()];
+        assert!(charge(&a, 1).is_none() && charge(&b, u64::MAX).is_none());
+        assert!(charge(&c, 41).is_none() && charge(&c, 40).is_some());
+        drop(held);
+        assert!(charge(&c, 100).is_some());
+    }
+}
