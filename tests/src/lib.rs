@@ -1,6 +1,7 @@
 //! What the tests of the signed packages share. `cargo xtask test` builds the packages first.
 
 pub mod client;
+pub mod neighbourhood;
 
 use std::{
     net::{Ipv4Addr, Ipv6Addr},

@@ -45,8 +45,8 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         args: Vec<OsString>,
     },
-    /// Count the data path's instructions in mthca.sys and in libmthca, and print them as TSV
-    Bench,
+    /// Measure what the drivers cost, print it as TSV, and fail if a target is missed
+    Bench(bench::Options),
     /// Fuzz the parsers with cargo-fuzz, which is installed if it is missing
     Fuzz(fuzz::Options),
     /// Install the system packages that building and testing need
@@ -77,7 +77,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Sign(options) => package::foreign::sign(options)?,
         Task::Cc(options) => kit::cc::build(options)?,
         Task::Sim { args } => return sim::run(&args),
-        Task::Bench => bench::run()?,
+        Task::Bench(options) => bench::run(&options)?,
         Task::Fuzz(options) => fuzz::run(options)?,
         Task::Abi { measurements } => abi::run(&measurements)?,
         Task::Setup { check: true } => setup::check()?,

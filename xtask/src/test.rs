@@ -60,7 +60,12 @@ fn lint_c_and_shell() -> Result<()> {
         ])
         .current_dir(host::root())
         .run()?;
-    let scripts = [".ci/run", "crates/sim/qemu/src/init.sh", "tests/stand-ins/wdk-tool.sh"];
+    let scripts = [
+        ".ci/run",
+        "crates/sim/qemu/src/init.sh",
+        "tests/stand-ins/wdk-tool.sh",
+        "xtask/bench/iperf.sh",
+    ];
     Command::new("shellcheck").arg("--shell=sh").args(scripts).current_dir(host::root()).run()
 }
 

@@ -54,6 +54,23 @@ pub struct Statistics {
     pub longest_dpc: Duration,
 }
 
+impl Statistics {
+    /// What has been added since `earlier`. The longest DPC remains that of all time.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let added = |(&name, calls)| (name, calls - earlier.calls.get(name).unwrap_or(&0));
+        Self {
+            calls: self.calls.iter().map(added).filter(|&(_, calls)| calls > 0).collect(),
+            allocations: self.allocations - earlier.allocations,
+            bytes_copied: self.bytes_copied - earlier.bytes_copied,
+            register_reads: self.register_reads - earlier.register_reads,
+            register_writes: self.register_writes - earlier.register_writes,
+            interrupts: self.interrupts - earlier.interrupts,
+            dpcs: self.dpcs - earlier.dpcs,
+            longest_dpc: self.longest_dpc,
+        }
+    }
+}
+
 /// A computer that runs Windows drivers. It does nothing until [`Self::advance`] is called.
 pub struct Machine {
     pub(crate) kernel: Box<Kernel>,

@@ -63,10 +63,13 @@ impl Block {
         self.address..self.address + self.size
     }
 
+    pub(super) fn is_drivers(&self) -> bool {
+        ![ImageId::KERNEL, ImageId::HOST].contains(&self.owner)
+    }
+
     fn is_special(&self) -> bool {
-        let is_drivers = ![ImageId::KERNEL, ImageId::HOST].contains(&self.owner);
         matches!(self.kind, "IRP" | "SCSI request block")
-            || is_drivers && matches!(self.kind, POOL | "device object" | "common buffer")
+            || self.is_drivers() && matches!(self.kind, POOL | "device object" | "common buffer")
     }
 }
 

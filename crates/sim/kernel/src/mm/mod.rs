@@ -14,7 +14,7 @@ pub(crate) use mdl::*;
 use memmap2::MmapRaw;
 pub(crate) use pool::*;
 
-use crate::Export;
+use crate::{Export, abi::PAGE_SIZE};
 
 pub(crate) const EXPORTS: &[&[Export]] = &[mdl::EXPORTS, pool::EXPORTS];
 
@@ -43,6 +43,19 @@ impl crate::Machine {
     /// a page that faults, so that an overrun stops where it is made. Each costs a system call more.
     pub fn fence_pool(&self, file: &str) {
         self.kernel.mm.fenced.borrow_mut().push(file.into());
+    }
+
+    /// The bytes that drivers hold, by kind, their images included. A common buffer counts in whole
+    /// pages, and so does pool of a page or more.
+    pub fn memory(&self) -> BTreeMap<&'static str, usize> {
+        let mut held = BTreeMap::from([("image", self.images().iter().map(|it| it.size()).sum())]);
+        let arena = self.kernel.mm.arena.borrow();
+        for block in arena.blocks().filter(|block| block.is_drivers() && !block.freed) {
+            let in_pages = block.size >= PAGE_SIZE || block.kind == "common buffer";
+            *held.entry(block.kind).or_default() +=
+                if in_pages { block.size.next_multiple_of(PAGE_SIZE) } else { block.size };
+        }
+        held
     }
 
     /// Each image's name with each tag of the pool that it holds or has lately freed.

@@ -53,6 +53,12 @@ impl Adapter<'_> {
         send::queue(self.kernel, &self.miniport, packets.into_iter().map(Into::into).collect())
     }
 
+    /// From now on, a frame that is in several MDLs has this many bytes in the first, and not only
+    /// its Ethernet header.
+    pub fn set_first_piece(&self, bytes: usize) {
+        self.miniport.sends.first_piece.set(bytes);
+    }
+
     /// Asks the driver to abort what it can of the chain that `sent` was in.
     pub fn cancel(&self, sent: &Sent) {
         send::cancel(self.kernel, self.miniport.clone(), sent.chain);

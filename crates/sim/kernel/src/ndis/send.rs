@@ -70,6 +70,8 @@ impl Sent {
 pub(super) struct Sends {
     lanes: [Lane; LANES],
     chains: Cell<usize>,
+    /// The bytes in the first of several MDLs, if more than the Ethernet header.
+    pub first_piece: Cell<usize>,
     /// A protocol is sending from within a call by the miniport.
     nested: Cell<bool>,
     /// A timer is set for the oldest send.
@@ -203,7 +205,7 @@ fn send(k: &Kernel, miniport: &Rc<Miniport>, packets: Vec<(Packet, Sent)>) {
     let outstanding = &miniport.sends.outstanding;
     let mut lists = Vec::new();
     for (packet, sent) in packets {
-        let (list, frames) = build(k, packet, chain);
+        let (list, frames) = build(k, packet, miniport.sends.first_piece.get(), chain);
         let (since, accepted, cancelled) = (k.now(), false, false);
         let send = Outstanding { sent, since, accepted, must_fail, cancelled, frames };
         outstanding.borrow_mut().insert(list, send);
@@ -230,12 +232,17 @@ fn send(k: &Kernel, miniport: &Rc<Miniport>, packets: Vec<(Packet, Sent)>) {
     require(k, !paused || miniport.sends.accepted() == 0, "a paused adapter kept a send");
 }
 
-fn build(k: &Kernel, packet: Packet, cancel_id: usize) -> (*mut NET_BUFFER_LIST, Vec<Frame>) {
+fn build(
+    k: &Kernel,
+    packet: Packet,
+    first_piece: usize,
+    cancel_id: usize,
+) -> (*mut NET_BUFFER_LIST, Vec<Frame>) {
     let mut FirstNetBuffer = ptr::null_mut();
     let mut frames = Vec::new();
     for bytes in packet.frames.into_iter().rev() {
         let pieces = packet.pieces.unwrap_or_else(|| k.random(1..4));
-        let frame = Frame::new(k, bytes, pieces, FirstNetBuffer);
+        let frame = Frame::new(k, bytes, pieces, first_piece.max(ETHERNET_HEADER), FirstNetBuffer);
         FirstNetBuffer = frame.buffer;
         frames.push(frame);
     }
@@ -250,13 +257,13 @@ fn build(k: &Kernel, packet: Packet, cancel_id: usize) -> (*mut NET_BUFFER_LIST,
 }
 
 impl Frame {
-    /// Lays the bytes out as a protocol may: after unused room, with the Ethernet header whole in
-    /// the first MDL, and with the last MDL longer than the data.
-    fn new(k: &Kernel, bytes: Vec<u8>, count: usize, Next: *mut NET_BUFFER) -> Self {
+    /// Lays the bytes out as a protocol may: after unused room, with `head` bytes in
+    /// the first of several MDLs, and with the last MDL longer than the data.
+    fn new(k: &Kernel, bytes: Vec<u8>, count: usize, head: usize, Next: *mut NET_BUFFER) -> Self {
         let (before, after) = (k.random(0..64), k.random(0..16));
         let padded = [&vec![0xa5; before][..], &bytes, &vec![0xa5; after]].concat();
-        let first_cut = before + ETHERNET_HEADER;
-        let share = bytes.len().saturating_sub(ETHERNET_HEADER).div_ceil(count.max(2) - 1).max(1);
+        let first_cut = before + head;
+        let share = bytes.len().saturating_sub(head).div_ceil(count.max(2) - 1).max(1);
         let cuts = (first_cut..before + bytes.len()).step_by(share).take(count.saturating_sub(1));
         let bounds: Vec<_> = [0].into_iter().chain(cuts).chain([padded.len()]).collect();
 

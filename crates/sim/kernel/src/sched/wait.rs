@@ -111,7 +111,7 @@ impl Kernel {
     }
 
     /// Keeps the CPU busy for `time`.
-    pub(crate) fn stall(&self, time: Duration) {
+    pub fn stall(&self, time: Duration) {
         self.thread().wait(Pause::Yield, "time to pass", Some(self.now() + time), &mut || false);
     }
 

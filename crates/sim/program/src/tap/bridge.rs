@@ -10,9 +10,9 @@ use crate::ip::{ALL_HOSTS, group_mac, reported_changes};
 /// The most sends that the adapter is given to hold. Further frames wait in the device's queue.
 const WINDOW: usize = 512;
 /// The longest chain, so that one direction does not keep the other waiting.
-const CHAIN: usize = 32;
+pub const CHAIN: usize = 32;
 /// More than any MTU and its Ethernet header.
-const BUFFER: usize = 1 << 17;
+pub const BUFFER: usize = 1 << 17;
 
 pub struct Bridge {
     pub tap: Tap,

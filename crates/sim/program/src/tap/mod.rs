@@ -1,5 +1,6 @@
 //! `ribs-sim tap`: two machines whose adapters are TAP devices of the host's.
 
+mod bare;
 mod bridge;
 mod device;
 
@@ -7,7 +8,7 @@ use std::{
     ffi::OsString,
     io,
     os::fd::{AsFd, BorrowedFd},
-    process::{Command, ExitStatus},
+    process::{Child, Command, ExitStatus},
     time::Duration,
 };
 
@@ -29,6 +30,10 @@ use crate::{
 pub(crate) struct Arguments {
     #[command(flatten)]
     setup: Setup,
+    /// Simulate nothing, and copy frames of this MTU straight across, to compare speeds
+    #[arg(long, value_name = "MTU", value_parser = clap::value_parser!(u16).range(68..=65520))]
+    #[arg(conflicts_with_all = ["topology", "sm", "pcap", "seed", "settings"])]
+    bare: Option<u16>,
     /// The name of the first machine's device
     first: String,
     /// The name of the second machine's device
@@ -39,8 +44,9 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) struct Tapped {
-    world: World,
-    taps: Vec<(MachineId, Tap)>,
+    taps: [Tap; 2],
+    /// None for a bare relay.
+    world: Option<(World, [MachineId; 2])>,
     command: Command,
 }
 
@@ -52,40 +58,63 @@ struct Bridged {
 
 impl Tapped {
     /// An error is a fault of the input.
-    pub fn new(Arguments { setup, first, second, command: words }: &Arguments) -> Result<Self> {
+    pub fn new(
+        Arguments { setup, bare, first, second, command: words }: &Arguments,
+    ) -> Result<Self> {
         let taps = [Tap::open(first)?, Tap::open(second)?];
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
+        if let Some(mtu) = *bare {
+            for (tap, number) in taps.iter().zip(1..) {
+                tap.configure([2, 0, 0, 0, 0, number], mtu.into())?;
+            }
+            return Ok(Self { taps, world: None, command });
+        }
         let (mut world, machines) = setup.world(MACHINES, &[])?;
         for (ca, machine) in machines.into_iter().enumerate() {
             world.plug(machine, ca, |_| ())?;
         }
         setup.start_capture(&mut world)?;
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]);
-        Ok(Self { world, taps: machines.into_iter().zip(taps).collect(), command })
+        Ok(Self { taps, world: Some((world, machines)), command })
     }
 
     /// Gives the command's exit status.
     pub fn run(self) -> Result<u8> {
         let Self { world, taps, command } = self;
-        let clock = world.clock.clone();
+        let Some((world, machines)) = world else {
+            return serve(command, |child| bare::relay(taps.each_ref(), child)).map(shell_status);
+        };
+        let (clock, taps) = (world.clock.clone(), machines.into_iter().zip(taps).collect());
         let mut live = Live::new(&clock, Bridged { world, bridges: Vec::new() }, Vec::new());
-        let status = live.surroundings.connect(taps).and_then(|()| serve(&mut live, command));
+        let status = live.surroundings.connect(taps).and_then(|()| {
+            serve(command, |child| {
+                live.run_until(Duration::MAX, |_| !matches!(child.try_wait(), Ok(None))).map(drop)
+            })
+        });
         let mut world = live.surroundings.world;
         let status = status.and_then(|status| world.unload().map(|()| shell_status(status)));
         world.finish_capture(status)
     }
 }
 
-/// Runs the simulation for as long as `command` runs.
-fn serve(live: &mut Live<Bridged>, mut command: Command) -> Result<ExitStatus> {
+/// Starts `command`, and has `carry` carry frames for as long as it runs.
+fn serve(mut command: Command, carry: impl FnOnce(&mut Child) -> Result<()>) -> Result<ExitStatus> {
     let child = command.spawn();
     let mut child = child.with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    let outcome = live.run_until(Duration::MAX, |_| !matches!(child.try_wait(), Ok(None)));
+    let outcome = carry(&mut child);
     if outcome.is_err() {
         child.kill()?;
     }
     let status = child.wait()?;
-    outcome.map(|_| status)
+    outcome.map(|()| status)
+}
+
+/// It is no error that a device has been deleted, as with its namespace.
+fn unless_deleted(tap: &Tap, error: io::Error) -> Result<()> {
+    match error.raw_os_error() {
+        Some(libc::EBADFD) => Ok(()),
+        _ => Err(error).with_context(|| format!("the TAP device {}", tap.name)),
+    }
 }
 
 impl Bridged {
@@ -99,14 +128,14 @@ impl Bridged {
         self.advance()
     }
 
-    /// A device that has been deleted, as with its namespace, is left out from then on.
+    /// A device that has been deleted is left out from then on.
     fn each(&mut self, step: fn(&mut Bridge, Option<&Adapter>) -> io::Result<()>) -> Result<()> {
         let mut outcome = Ok(());
         self.bridges.retain_mut(|(machine, name, bridge)| {
             let result = step(bridge, self.world[*machine].adapter(name).as_ref());
             let Err(error) = result else { return true };
-            if error.raw_os_error() != Some(libc::EBADFD) {
-                outcome = Err(error).with_context(|| format!("the TAP device {}", bridge.tap.name));
+            if let Err(error) = unless_deleted(&bridge.tap, error) {
+                outcome = Err(error);
             }
             false
         });

@@ -1,0 +1,51 @@
+//! What a full-size IPoIB datagram costs, from NDIS to the card and back.
+
+use anyhow::Result;
+use ribs_tests::neighbourhood::Neighbourhood;
+
+use crate::{Meter, report};
+
+/// Two laps of the rings, and more than one of the neighbours.
+const PACKETS: usize = 1024;
+
+type Transfer = fn(&mut Neighbourhood, usize) -> Result<()>;
+
+const TRANSFERS: [(&str, Transfer); 3] = [
+    ("ipoib_send", |it, batch| it.send(batch, false)),
+    ("ipoib_send_split", |it, batch| it.send(batch, true)),
+    ("ipoib_receive", Neighbourhood::receive_batch),
+];
+
+pub fn run() -> Result<()> {
+    // Both are made before callgrind slows everything down.
+    let [mut one, mut many] = [Neighbourhood::new(1)?, Neighbourhood::new(1000)?];
+    for (measure, transfer) in TRANSFERS {
+        row(&mut one, (measure, "batch=1,neighbours=1"), transfer, 1)?;
+        row(&mut one, (measure, "batch=32,neighbours=1"), transfer, 32)?;
+        row(&mut many, (measure, "batch=32,neighbours=1000"), transfer, 32)?;
+    }
+    Ok(())
+}
+
+fn row(
+    site: &mut Neighbourhood,
+    (measure, case): (&str, &str),
+    transfer: Transfer,
+    batch: usize,
+) -> Result<()> {
+    transfer(site, batch)?;
+    let doorbells = site.card.probe.counters().send_doorbells;
+    let meter = Meter::start(&site.world[site.machine])?;
+    (0..PACKETS / batch).try_for_each(|_| transfer(site, batch))?;
+    let used = meter.stop(&site.world[site.machine], measure, case, PACKETS);
+    let doorbells = site.card.probe.counters().send_doorbells - doorbells;
+    let each = |total: u64, unit: &str| report(measure, case, total as f64 / PACKETS as f64, unit);
+    each(used.allocations, "allocations");
+    each(used.register_reads, "register reads");
+    each(used.register_writes, "register writes");
+    each(doorbells, "send doorbells");
+    if case == "batch=32,neighbours=1" {
+        used.calls.iter().for_each(|(routine, &calls)| each(calls, &format!("calls of {routine}")));
+    }
+    Ok(())
+}
