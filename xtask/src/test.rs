@@ -51,7 +51,7 @@ fn lint_c_and_shell() -> Result<()> {
     Command::new("cppcheck")
         .args(["--quiet", "--error-exitcode=1", "--enable=warning,performance,portability"])
         .args(["--inline-suppr", "crates/ibbus/samples/c", "tests/c", "xtask/src/kit"])
-        .arg("xtask/bench")
+        .args(["xtask/bench", "crates/windows/wdm/src"])
         // A folder stands for its .c files alone, and cppcheck sees none of them include these.
         .args([
             "xtask/src/kit/ntifs.h",

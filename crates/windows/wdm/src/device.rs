@@ -83,8 +83,14 @@ pub(crate) trait Handler: Send + Sync + 'static {
     fn other(&self, irp: Irp) -> Handled;
 }
 
+/// What every device extension of ours begins with: the dispatch routine of a device that has one of
+/// its own, and no [`Extension`].
+pub(crate) type Route = Option<nt::DispatchRoutine>;
+
 /// The lock lies in the object itself, so that it still turns IRPs away once the handler is gone.
+#[repr(C)]
 struct Extension {
+    route: Route,
     lock: nt::IO_REMOVE_LOCK,
     handler: *mut dyn Handler,
     /// How the handler takes `IRP_MN_REMOVE_DEVICE`, if that ends it.
@@ -124,6 +130,7 @@ impl<H: Handler> Owned<H> {
                 handler(object).and_then(boxed).inspect_err(|_| IoDeleteDevice(object.as_ptr()))?;
             (&raw mut (*extension).handler).write(Box::into_raw(handler));
             (&raw mut (*extension).remove).write(remove);
+            (&raw mut (*extension).route).write(None);
             Ok(Self { object, handler: PhantomData })
         }
     }
@@ -224,6 +231,9 @@ pub(crate) unsafe extern "C" fn dispatch(device: *mut nt::DEVICE_OBJECT, irp: *m
     // SAFETY: the I/O manager passes one of our devices and an IRP that is now ours. A hold keeps
     // the handler alive, and PnP requests come at PASSIVE_LEVEL.
     unsafe {
+        if let Some(route) = (*device).DeviceExtension.cast::<Route>().read() {
+            return route(device, irp);
+        }
         let (device, irp) = (DeviceObject(device), NonNull::new_unchecked(irp));
         // The IRP's own hold may end with its completion, before the handler returns.
         let holds = Hold::acquire(device, device.as_ptr())

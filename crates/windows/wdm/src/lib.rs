@@ -38,6 +38,7 @@ mod status;
 mod sync;
 mod thread;
 pub mod time;
+pub mod user;
 
 pub use device::DeviceObject;
 pub use dpc::{Dpc, Next};

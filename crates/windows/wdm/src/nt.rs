@@ -90,15 +90,20 @@ assert_layout!(IO_STATUS_BLOCK { Status, Information });
 
 #[repr(C)]
 pub struct IRP {
-    _head: [usize; 6],
+    _head: [usize; 3],
+    pub SystemBuffer: *mut u8,
+    _thread_list: [usize; 2],
     pub IoStatus: IO_STATUS_BLOCK,
-    _counts: [u8; 3],
+    pub RequestorMode: i8,
+    _counts: [u8; 2],
     pub CurrentLocation: i8,
     _middle: [usize; 14],
     pub CurrentStackLocation: *mut IO_STACK_LOCATION,
 }
 assert_layout!(IRP {
+    SystemBuffer as "AssociatedIrp.SystemBuffer",
     IoStatus,
+    RequestorMode,
     CurrentLocation,
     CurrentStackLocation as "Tail.Overlay.CurrentStackLocation",
     ..
@@ -112,7 +117,8 @@ pub struct IO_STACK_LOCATION {
     _flags: u8,
     pub Control: u8,
     pub Parameters: Parameters,
-    _objects: [usize; 2],
+    _device: usize,
+    pub FileObject: *mut c_void,
     pub CompletionRoutine: Option<CompletionRoutine>,
     pub Context: *mut c_void,
 }
@@ -125,6 +131,7 @@ assert_layout!(IO_STACK_LOCATION {
     Parameters.IdType as "Parameters.QueryId.IdType",
     Parameters.TextType as "Parameters.QueryDeviceText.DeviceTextType",
     Parameters.Capabilities as "Parameters.DeviceCapabilities.Capabilities",
+    FileObject,
     CompletionRoutine,
     Context,
 });
@@ -139,6 +146,17 @@ pub union Parameters {
     pub QueryInterface: QueryInterface,
     pub Power: Power,
     pub StartDevice: StartDevice,
+    pub DeviceIoControl: DeviceIoControl,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct DeviceIoControl {
+    pub OutputBufferLength: u32,
+    _after_output: u32,
+    pub InputBufferLength: u32,
+    _after_input: u32,
+    pub IoControlCode: u32,
 }
 
 #[repr(C)]
@@ -179,6 +197,12 @@ assert_layout!(Location<QueryInterface> as "IO_STACK_LOCATION.Parameters.QueryIn
     member.Version as "Version",
     member.Interface as "Interface",
     member.InterfaceSpecificData as "InterfaceSpecificData",
+    ..
+});
+assert_layout!(Location<DeviceIoControl> as "IO_STACK_LOCATION.Parameters.DeviceIoControl" {
+    member.OutputBufferLength as "OutputBufferLength",
+    member.InputBufferLength as "InputBufferLength",
+    member.IoControlCode as "IoControlCode",
     ..
 });
 assert_layout!(Location<Power> as "IO_STACK_LOCATION.Parameters.Power" {

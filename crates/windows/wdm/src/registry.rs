@@ -65,15 +65,9 @@ impl<'a> Key<'a> {
         Self::hardware_for(passive, pdo, KEY_READ)
     }
 
-    /// Writes a `REG_SZ` in the hardware key of a PDO.
-    pub(crate) fn save(passive: &'a Passive, pdo: DeviceObject, name: &str, text: &str) -> Result {
-        let mut units = Vec::new();
-        units.try_reserve_exact(text.len() + 1).map_err(|_| nt::NO_MEMORY)?;
-        units.extend(text.encode_utf16().chain([0]));
-        let key = Self::hardware_for(passive, pdo, KEY_SET_VALUE)?;
-        let (data, size) = (units.as_mut_ptr().cast(), 2 * units.len() as u32);
-        // SAFETY: the key is open, and the data is as long as we say, its NUL included.
-        with_name(name, |name| unsafe { ZwSetValueKey(key.handle, name, 0, REG_SZ, data, size) })
+    /// Opens the hardware key of a PDO, for reading and writing.
+    pub fn edit_hardware(passive: &'a Passive, pdo: DeviceObject) -> Result<Self> {
+        Self::hardware_for(passive, pdo, KEY_READ | KEY_SET_VALUE)
     }
 
     fn hardware_for(passive: &'a Passive, pdo: DeviceObject, access: u32) -> Result<Self> {
@@ -111,6 +105,34 @@ impl<'a> Key<'a> {
             }
             Ok(text)
         })
+    }
+
+    /// Writes a `REG_SZ`.
+    pub fn set_string(&self, name: &str, text: &str) -> Result {
+        self.write(name, REG_SZ, text.encode_utf16())
+    }
+
+    /// Writes a `REG_MULTI_SZ`. Empty strings are left out, as one would end the list.
+    pub fn set_strings<'s>(
+        &self,
+        name: &str,
+        strings: impl IntoIterator<Item = &'s str>,
+    ) -> Result {
+        let strings = strings.into_iter().filter(|text| !text.is_empty());
+        self.write(name, REG_MULTI_SZ, strings.flat_map(|text| text.encode_utf16().chain([0])))
+    }
+
+    /// Writes `text` and a NUL, unless that is more than could be read back.
+    fn write(&self, name: &str, kind: u32, text: impl Iterator<Item = u16>) -> Result {
+        let (mut text, mut units) = (text.chain([0]), Vec::new());
+        units.try_reserve_exact(MAX_VALUE / 2).map_err(|_| nt::NO_MEMORY)?;
+        units.extend(text.by_ref().take(MAX_VALUE / 2));
+        if text.next().is_some() {
+            return Err(TOO_LONG);
+        }
+        let (data, size) = (units.as_mut_ptr().cast(), 2 * units.len() as u32);
+        // SAFETY: the key is open, and the data is as long as we say.
+        with_name(name, |name| unsafe { ZwSetValueKey(self.handle, name, 0, kind, data, size) })
     }
 
     fn read<T>(

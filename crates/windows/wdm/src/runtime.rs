@@ -4,12 +4,19 @@
 
 use core::ffi::c_void;
 
-use crate::{Allocator, Logger, Passive, Result, nt};
+use crate::{Allocator, Logger, Passive, Result, SpinLock, nt};
 
 type Unload = unsafe extern "C" fn(*mut nt::DRIVER_OBJECT);
 
 /// The unload routine that the driver or its port driver set, and the log to close after it.
 static mut UNLOAD: Option<(Unload, &Logger)> = None;
+
+static AT_UNLOAD: SpinLock<Option<fn(&Passive)>> = SpinLock::new(None);
+
+/// Sets the one routine that runs before the driver's own unload routine.
+pub(crate) fn at_unload(routine: fn(&Passive)) {
+    AT_UNLOAD.with(|slot| *slot = Some(routine));
+}
 
 /// Defines the driver's allocator, its logger and its `DriverEntry`.
 ///
@@ -92,6 +99,9 @@ impl DriverObject {
 unsafe extern "C" fn unload(object: *mut nt::DRIVER_OBJECT) {
     // SAFETY: DriverEntry has returned, and the kernel unloads a driver once, at PASSIVE_LEVEL.
     unsafe {
+        if let Some(routine) = AT_UNLOAD.with(Option::take) {
+            routine(&Passive::assume());
+        }
         if let Some((inner, logger)) = UNLOAD {
             inner(object);
             logger.close(&Passive::assume());

@@ -80,7 +80,7 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// what belongs to the lower drivers.
     fn remove(&self, _: &Passive) {}
 
-    /// The device is about to lose power.
+    /// The device is about to lose power. An upper filter hears of it before the function driver.
     fn power_down(&self, _: &Passive, _: &Stack, _: &mut Self::Started) {}
 
     /// The device has power again. An error has the PnP manager remove it as failed.
@@ -108,6 +108,10 @@ impl Stack {
         self.pdo
     }
 
+    pub(crate) fn driver(&self) -> *mut nt::DRIVER_OBJECT {
+        self.device.driver()
+    }
+
     /// The device's hardware key, which holds its settings.
     pub fn settings<'a>(&self, passive: &'a Passive) -> Result<Key<'a>> {
         Key::hardware(passive, self.pdo)
@@ -115,7 +119,7 @@ impl Stack {
 
     /// Writes a setting, as text.
     pub fn save_setting(&self, passive: &Passive, name: &str, text: &str) -> Result {
-        Key::save(passive, self.pdo, name, text)
+        Key::edit_hardware(passive, self.pdo)?.set_string(name, text)
     }
 }
 

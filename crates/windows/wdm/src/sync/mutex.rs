@@ -3,11 +3,11 @@ use core::{
     ops::{Deref, DerefMut},
 };
 
-use wdk_sys::ntddk::{KeEnterCriticalRegion, KeLeaveCriticalRegion};
-
+use super::CriticalRegion;
 use crate::{Event, Passive, Result};
 
-/// A lock around a `T` whose holder stays at `PASSIVE_LEVEL` and may block. It is not recursive.
+/// A lock around a `T` whose holder stays at `PASSIVE_LEVEL` and may block, but cannot be
+/// suspended. It is not recursive.
 ///
 /// A `KMUTEX` would let its holder borrow the data twice, and a fast mutex raises the IRQL.
 pub struct Mutex<T> {
@@ -28,17 +28,16 @@ impl<T> Mutex<T> {
 
     /// Waits for the lock.
     pub fn lock<'a>(&'a self, passive: &'a Passive) -> MutexGuard<'a, T> {
-        // SAFETY: the guard leaves the region, in which the holder cannot be suspended.
-        unsafe { KeEnterCriticalRegion() };
+        let region = CriticalRegion::enter(passive);
         self.free.wait(passive);
-        MutexGuard { mutex: self, _thread: passive }
+        MutexGuard { mutex: self, _region: region }
     }
 }
 
 /// Holds a [`Mutex`], on the thread that took it.
 pub struct MutexGuard<'a, T> {
     mutex: &'a Mutex<T>,
-    _thread: &'a Passive,
+    _region: CriticalRegion<'a>,
 }
 
 impl<T> Deref for MutexGuard<'_, T> {
@@ -60,7 +59,5 @@ impl<T> DerefMut for MutexGuard<'_, T> {
 impl<T> Drop for MutexGuard<'_, T> {
     fn drop(&mut self) {
         self.mutex.free.set();
-        // SAFETY: `lock` entered the region on this thread.
-        unsafe { KeLeaveCriticalRegion() };
     }
 }
