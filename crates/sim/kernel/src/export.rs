@@ -209,7 +209,9 @@ impl Kernel {
     ) -> R {
         let thread = self.thread();
         let (locks, regions) = (thread.locks.borrow().len(), thread.critical_regions.get());
+        let attachments = thread.user.attachments.borrow().len();
         let result = self.cross(what, routine, call);
+        self.require_detached(what, attachments);
         if self.irql() != irql {
             self.bug_check(
                 code,

@@ -35,9 +35,11 @@ mod mm;
 mod ndis;
 mod ob;
 mod pnp;
+mod ps;
 mod registry;
 mod rtl;
 mod sched;
+mod se;
 mod setup;
 mod stop;
 mod storport;
@@ -50,10 +52,12 @@ use export::Export;
 pub use fault::{CallSite, Trigger};
 use hal::{Bar, Slot, Vector};
 pub use hal::{BlankCard, DmaMode};
+pub use io::FileHandle;
 pub use loader::{Image, ImageId, LoadError};
 pub use machine::{Config, Kernel, Machine, Statistics};
 pub use ndis::{Adapter, Link, OidError, Packet, Sent};
 pub use pnp::{DeviceChange, DeviceError, DeviceInfo, DeviceState, DeviceTree, Problem};
+pub use ps::{Process, ProcessOptions};
 pub use registry::Value as RegistryValue;
 pub use sched::Task;
 use sched::TimerId;
@@ -68,12 +72,15 @@ const EXPORTS: &[&[&[Export]]] = &[
     hal::EXPORTS,
     io::EXPORTS,
     ke::EXPORTS,
+    loader::EXPORTS,
     mm::EXPORTS,
     ndis::EXPORTS,
     ob::EXPORTS,
     pnp::EXPORTS,
+    ps::EXPORTS,
     registry::EXPORTS,
     rtl::EXPORTS,
+    se::EXPORTS,
     storport::EXPORTS,
 ];
 

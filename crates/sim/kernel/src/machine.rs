@@ -14,7 +14,7 @@ use ribs_sim_base::{Clock, Topic, Trace};
 
 use crate::{
     DmaMode, Stop, Task, diagnostics, ex, fault, hal, io, ke, limits, loader, mm, ndis, ob, pnp,
-    registry, sched, setup, stop::Unwinding,
+    ps, registry, sched, setup, stop::Unwinding,
 };
 
 thread_local! {
@@ -101,6 +101,7 @@ pub struct Kernel {
     pub(crate) ndis: ndis::State,
     pub(crate) ob: ob::State,
     pub(crate) pnp: pnp::State,
+    pub(crate) ps: ps::State,
     pub(crate) registry: registry::State,
     pub(crate) setup: setup::State,
     pub(crate) storport: crate::storport::State,
@@ -138,6 +139,7 @@ impl Machine {
             ndis: Default::default(),
             ob: Default::default(),
             pnp: Default::default(),
+            ps: Default::default(),
             registry: Default::default(),
             setup: Default::default(),
             storport: Default::default(),

@@ -8,6 +8,7 @@ use std::{
 use crate::{Export, ImageId, Kernel, abi::*, loader::Origin};
 
 pub(crate) const EXPORTS: &[&[Export]] = &[exports![
+    ObOpenObjectByPointer,
     ObReferenceObjectByHandle,
     ObfDereferenceObject,
     ObfDereferenceObjectWithTag,
@@ -15,6 +16,8 @@ pub(crate) const EXPORTS: &[&[Export]] = &[exports![
     ObfReferenceObjectWithTag,
     ZwClose,
 ]];
+
+ribs_wdk_abi::constants! { u32: OBJ_KERNEL_HANDLE; }
 
 /// The bits that mark a kernel handle.
 const KERNEL_HANDLE: HANDLE = 0xffff_ffff_8000_0000;
@@ -179,6 +182,26 @@ pub(crate) fn ObReferenceObjectByHandle(
     }
     k.lend_reference(object);
     k.write(result, object);
+    STATUS_SUCCESS
+}
+
+fn ObOpenObjectByPointer(
+    k: &Kernel,
+    object: *mut u8,
+    attributes: u32,
+    _access_state: usize,
+    _access: u32,
+    _object_type: usize,
+    mode: u8,
+    handle: *mut HANDLE,
+) -> NTSTATUS {
+    if attributes & OBJ_KERNEL_HANDLE == 0 || mode != KernelMode {
+        k.violation("ObOpenObjectByPointer: only a kernel handle for kernel mode is simulated");
+    }
+    if k.allocation_fails() {
+        return STATUS_INSUFFICIENT_RESOURCES;
+    }
+    k.write(handle, k.open_handle(object));
     STATUS_SUCCESS
 }
 

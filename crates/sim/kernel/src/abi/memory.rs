@@ -4,7 +4,7 @@ use ribs_wdk_abi::{assert_layout, constants};
 
 constants! {
     pub u16: MDL_MAPPED_TO_SYSTEM_VA, MDL_PAGES_LOCKED, MDL_SOURCE_IS_NONPAGED_POOL, MDL_PARTIAL,
-        MDL_PARTIAL_HAS_BEEN_MAPPED;
+        MDL_PARTIAL_HAS_BEEN_MAPPED, MDL_IO_SPACE;
 }
 
 /// The page frame numbers follow it in memory.

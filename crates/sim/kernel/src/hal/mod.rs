@@ -9,6 +9,7 @@ mod scatter;
 mod slot;
 #[cfg(test)]
 mod tests;
+mod view;
 
 use std::{
     cell::{Cell, RefCell},
@@ -37,6 +38,8 @@ pub(crate) struct State {
     mappings: RefCell<BTreeMap<usize, registers::Mapping>>,
     /// Former mappings, kept so that a late access faults, and where each ended.
     unmapped: RefCell<Vec<(memmap2::MmapRaw, Origin)>>,
+    /// By their addresses in their processes.
+    views: RefCell<BTreeMap<usize, view::View>>,
     bar_space_used: Cell<u64>,
     vectors_used: Cell<u32>,
 }

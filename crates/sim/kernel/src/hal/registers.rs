@@ -31,15 +31,15 @@ pub(super) struct Mapping {
 
 /// A place in a BAR.
 #[derive(Clone)]
-struct Target {
-    slot: Rc<Slot>,
-    bar: Bar,
-    offset: u64,
-    writable: bool,
+pub(super) struct Target {
+    pub slot: Rc<Slot>,
+    pub bar: Bar,
+    pub offset: u64,
+    pub writable: bool,
 }
 
 impl Machine {
-    /// Turns the present mappings of every device's BAR `index` into plain memory, or back. No
+    /// Turns the present mappings and views of every device's BAR `index` into plain memory, or back. No
     /// device sees what is written meanwhile: this is for counting the instructions of code that
     /// rings doorbells.
     pub fn trap_bar(&self, index: u8, trapped: bool) {
@@ -49,6 +49,7 @@ impl Machine {
                 protect(memory, 0..memory.len(), protection);
             }
         }
+        self.kernel.trap_views(index, trapped);
     }
 }
 
@@ -99,6 +100,9 @@ impl Kernel {
             }
             slot.last_write.replace(self.origin());
             slot.bar_write(self, bar.index, offset, data);
+            if !self.hal.views.borrow().is_empty() && !slot.decodes(&bar) {
+                self.require_no_view(&slot, "was reset");
+            }
         }
         self.yield_now();
     }
@@ -113,8 +117,13 @@ impl Kernel {
                 "an access to registers that are not mapped",
             )
         };
+        self.decode(target, width)
+    }
+
+    /// Checks an access of `width` bytes that is now at its device. `None` if that has gone.
+    pub(super) fn decode(&self, target: Target, width: usize) -> Option<Target> {
         let Target { slot, bar: bar @ Bar { index, .. }, offset, .. } = &target;
-        if !address.is_multiple_of(width) {
+        if !offset.is_multiple_of(width as u64) {
             self.violation(format_args!("an unaligned access at {offset:#x} of BAR {index}"));
         }
         crate::pnp::require_power(self, slot);
@@ -130,6 +139,23 @@ impl Kernel {
         None
     }
 
+    /// Finds the BAR that has `length` bytes at `physical`, or stops the machine.
+    pub(crate) fn require_bar(&self, physical: u64, length: usize) -> (Rc<Slot>, Bar) {
+        let holds = |bar: &Bar| {
+            let room = physical.checked_sub(bar.address).and_then(|at| bar.length.checked_sub(at));
+            room.is_some_and(|room| (1..=room).contains(&(length as u64)))
+        };
+        let found =
+            self.hal.slots.borrow().iter().find_map(|slot| {
+                Some((slot.clone(), slot.bars.borrow().iter().copied().find(holds)?))
+            });
+        found.unwrap_or_else(|| {
+            self.violation(format_args!(
+                "{length:#x} bytes at {physical:#x} were mapped, and are in no BAR"
+            ))
+        })
+    }
+
     fn target(&self, address: usize, width: usize) -> Option<Target> {
         let mappings = self.hal.mappings.borrow();
         let (start, Mapping { target, length, .. }) = mappings.range(..=address).next_back()?;
@@ -140,21 +166,7 @@ impl Kernel {
 }
 
 pub(crate) fn MmMapIoSpaceEx(k: &Kernel, physical: u64, length: usize, protection: u32) -> *mut u8 {
-    let holds = |bar: &Bar| {
-        let room = physical.checked_sub(bar.address).and_then(|at| bar.length.checked_sub(at));
-        room.is_some_and(|room| (1..=room).contains(&(length as u64)))
-    };
-    let found = k
-        .hal
-        .slots
-        .borrow()
-        .iter()
-        .find_map(|slot| Some((slot.clone(), slot.bars.borrow().iter().copied().find(holds)?)));
-    let Some((slot, bar)) = found else {
-        k.violation(format_args!(
-            "{length:#x} bytes at {physical:#x} were mapped, and are in no BAR"
-        ))
-    };
+    let (slot, bar) = k.require_bar(physical, length);
     let caching = protection & (PAGE_NOCACHE | PAGE_WRITECOMBINE);
     let writable = match (protection & !caching, caching) {
         (access @ (PAGE_READONLY | PAGE_READWRITE), PAGE_NOCACHE | PAGE_WRITECOMBINE) => {

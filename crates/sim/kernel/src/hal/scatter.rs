@@ -201,6 +201,9 @@ impl Kernel {
     fn pin_transfer(&self, transfer: &Transfer) {
         self.pin(transfer.list.addr(), "a scatter/gather list that has not been put");
         for piece in &transfer.pieces {
+            if !transfer.request.to_device {
+                self.require_locked_for_writing(piece.mdl);
+            }
             self.pin(piece.mdl.addr(), "the description of a DMA transfer");
             self.pin(piece.memory.addr(), "memory that is mapped for DMA");
         }

@@ -161,6 +161,7 @@ impl Slot {
     /// Takes back the BARs and interrupts, and stops the machine if a driver still uses them.
     pub fn release_resources(&self, k: &Kernel) {
         k.require_unmapped(self, "a device has stopped with its registers still mapped");
+        k.require_no_view(self, "has stopped");
         for vector in self.vectors.take() {
             k.require_disconnected(
                 &vector,

@@ -116,7 +116,7 @@ pub struct IRP {
     pub SystemBuffer: *mut u8,
     _thread_list: [usize; 2],
     pub IoStatus: IO_STATUS_BLOCK,
-    _mode: u8,
+    pub RequestorMode: u8,
     pub PendingReturned: u8,
     pub StackCount: i8,
     pub CurrentLocation: i8,
@@ -131,8 +131,8 @@ pub struct IRP {
     _rest: [usize; 2],
 }
 assert_layout!(IRP {
-    Type, Size, MdlAddress, SystemBuffer as "AssociatedIrp.SystemBuffer", IoStatus, PendingReturned,
-    StackCount, CurrentLocation, Cancel, CancelIrql, CancelRoutine, UserBuffer,
+    Type, Size, MdlAddress, SystemBuffer as "AssociatedIrp.SystemBuffer", IoStatus, RequestorMode,
+    PendingReturned, StackCount, CurrentLocation, Cancel, CancelIrql, CancelRoutine, UserBuffer,
     DriverContext as "Tail.Overlay.DriverContext",
     CurrentStackLocation as "Tail.Overlay.CurrentStackLocation"
 });
@@ -212,6 +212,7 @@ macro_rules! parameters {
 }
 
 parameters! {
+    Create { SecurityContext: *mut u32, Options: u32 }
     Read { Length: u32, ByteOffset: u64 }
     Write { Length: u32, ByteOffset: u64 }
     DeviceIoControl { OutputBufferLength: u32, InputBufferLength: u32, IoControlCode: u32, Type3InputBuffer: *mut u8 }

@@ -47,7 +47,16 @@ fn IoReleaseCancelSpinLock(k: &Kernel, irql: u8) {
 }
 
 fn IoCancelIrp(k: &Kernel, irp: Irp) -> BOOLEAN {
+    cancel_unless(k, irp, || false)
+}
+
+/// Cancels an IRP that may be completed, and freed, while the cancel spin lock is awaited.
+pub(super) fn cancel_unless(k: &Kernel, irp: Irp, is_gone: impl FnOnce() -> bool) -> BOOLEAN {
     let irql = KeAcquireSpinLockRaiseToDpc(k, cancel_lock(k));
+    if is_gone() {
+        IoReleaseCancelSpinLock(k, irql);
+        return false.into();
+    }
     if irp.record(k).is_none() {
         violation(k, 0x200, "IoCancelIrp: the pointer is not to a live IRP");
     }

@@ -12,7 +12,7 @@ use super::{
     rules::{self, Visit},
     violation,
 };
-use crate::{Export, ImageId, Kernel};
+use crate::{Export, ImageId, Kernel, Process};
 
 ribs_wdk_abi::constants! {
     u16: IO_TYPE_IRP;
@@ -45,6 +45,7 @@ pub(super) struct Record {
     /// The dispatch calls that completion has not yet passed, outermost first.
     pub visits: RefCell<Vec<Rc<Visit>>>,
     pub has_succeeded: Cell<bool>,
+    pub requestor: Cell<Option<Process>>,
 }
 
 fn size_with(locations: i8) -> usize {
@@ -68,8 +69,9 @@ impl Irp {
         }
         let irp = Self(k.allocate(KIND, size_with(locations), owner) as usize);
         irp.initialize(k, locations);
-        let (visits, has_succeeded) = Default::default();
-        let record = Record { owner, finish: RefCell::new(finish), visits, has_succeeded };
+        let (visits, has_succeeded, requestor) = Default::default();
+        let record =
+            Record { owner, finish: RefCell::new(finish), visits, has_succeeded, requestor };
         k.io.irps.borrow_mut().insert(irp, Rc::new(record));
         irp
     }
@@ -94,6 +96,11 @@ impl Irp {
 
     pub(super) fn record(self, k: &Kernel) -> Option<Rc<Record>> {
         k.io.irps.borrow().get(&self).cloned()
+    }
+
+    /// The process whose system call made the IRP.
+    pub fn requestor(self, k: &Kernel) -> Option<Process> {
+        self.record(k)?.requestor.get()
     }
 
     pub fn read(self, k: &Kernel) -> IRP {
@@ -136,7 +143,7 @@ impl Irp {
         k.write(self.next(k), location);
     }
 
-    fn next(self, k: &Kernel) -> *mut IO_STACK_LOCATION {
+    pub(super) fn next(self, k: &Kernel) -> *mut IO_STACK_LOCATION {
         match self.read(k).CurrentLocation {
             ..=1 => k.bug_check(
                 NO_MORE_IRP_STACK_LOCATIONS,

@@ -7,12 +7,14 @@ pub(crate) mod abi;
 mod cancel;
 mod device;
 mod driver;
+mod file;
 mod irp;
 mod names;
 mod power;
 mod remove_lock;
 mod rules;
 mod synchronous;
+mod system_call;
 #[cfg(test)]
 pub(crate) mod tests;
 mod turns;
@@ -25,6 +27,7 @@ use std::{
     rc::Rc,
 };
 
+pub use self::file::FileHandle;
 pub(crate) use self::{
     device::{Device, IoAttachDeviceToDeviceStack, IoDeleteDevice, IoDetachDevice},
     driver::Driver,
@@ -59,6 +62,7 @@ pub(crate) struct State {
     remove_lock_holds: RefCell<Vec<remove_lock::Hold>>,
     cancel_lock: OnceCell<*mut usize>,
     names: RefCell<names::Names>,
+    files: RefCell<file::Files>,
 }
 
 /// What `image` has left behind, beyond the pool blocks that the executive knows of.

@@ -1,6 +1,6 @@
 //! What a driver publishes about its devices, and what it can ask about them.
 //!
-//! Nothing here opens a device by name. Names are kept so that those left behind are noticed.
+//! Programs open devices by their links. Other names are kept so that those left behind are noticed.
 
 use std::collections::{BTreeMap, btree_map::Entry};
 
@@ -36,6 +36,8 @@ pub(super) struct Names {
     published: BTreeMap<Name, (ImageId, Origin)>,
     /// The interfaces that may be enabled.
     registered: Vec<Name>,
+    /// What each link has led to, in upper case.
+    targets: BTreeMap<Name, String>,
 }
 
 pub(super) fn leaks(k: &Kernel, image: ImageId) -> Vec<String> {
@@ -67,7 +69,17 @@ fn withdraw(k: &Kernel, name: &Name) -> NTSTATUS {
 }
 
 fn link(k: &Kernel, name: *const UNICODE_STRING) -> Name {
-    Name::Link(k.read_unicode(name).to_uppercase().replacen(r"\DOSDEVICES\", r"\??\", 1))
+    let name = k.read_unicode(name).to_uppercase();
+    // There are no sessions, so every one of these is the global directory.
+    let directories = [r"\DOSDEVICES\GLOBAL\", r"\??\GLOBAL\", r"\GLOBAL??\", r"\DOSDEVICES\"];
+    let short = directories.into_iter().find_map(|directory| name.strip_prefix(directory));
+    Name::Link(short.map_or(name.clone(), |short| format!(r"\??\{short}")))
+}
+
+/// The target of the link that programs know as `name`.
+pub(super) fn follow(k: &Kernel, name: &str) -> Option<String> {
+    let (names, link) = (k.io.names.borrow(), Name::Link(format!(r"\??\{}", name.to_uppercase())));
+    names.targets.get(&link).filter(|_| names.published.contains_key(&link)).cloned()
 }
 
 fn IoCreateSymbolicLink(
@@ -75,11 +87,15 @@ fn IoCreateSymbolicLink(
     name: *const UNICODE_STRING,
     target: *const UNICODE_STRING,
 ) -> NTSTATUS {
-    k.read_unicode(target);
+    let (link, target) = (link(k, name), k.read_unicode(target).to_uppercase());
     if k.allocation_fails() {
         return STATUS_INSUFFICIENT_RESOURCES;
     }
-    publish(k, link(k, name), STATUS_OBJECT_NAME_COLLISION)
+    let status = publish(k, link.clone(), STATUS_OBJECT_NAME_COLLISION);
+    if status == STATUS_SUCCESS {
+        k.io.names.borrow_mut().targets.insert(link, target);
+    }
+    status
 }
 
 fn IoDeleteSymbolicLink(k: &Kernel, name: *const UNICODE_STRING) -> NTSTATUS {

@@ -41,7 +41,7 @@ pub(super) struct Visit {
     pub number: i8,
     pub service: String,
     image: ImageId,
-    routine: usize,
+    pub routine: usize,
     device: Device,
     /// The device may have detached by the time that the IRP is completed.
     lower: Option<Device>,

@@ -7,7 +7,7 @@ use crate::{Export, ImageId, Kernel, ke::KeSetEvent};
 
 ribs_wdk_abi::constants! {
     u8: IRP_MJ_READ, IRP_MJ_WRITE, IRP_MJ_DEVICE_CONTROL, IRP_MJ_INTERNAL_DEVICE_CONTROL;
-    u32: METHOD_BUFFERED, METHOD_NEITHER;
+    pub(super) u32: METHOD_BUFFERED, METHOD_NEITHER;
 }
 
 pub(super) const EXPORTS: &[Export] = exports![
@@ -18,7 +18,7 @@ pub(super) const EXPORTS: &[Export] = exports![
 
 /// How long a stack may keep one of the kernel's own requests.
 pub(super) const WATCHDOG: Duration = Duration::from_secs(120);
-const SYSTEM_BUFFER: &str = "IRP's system buffer";
+pub(super) const SYSTEM_BUFFER: &str = "IRP's system buffer";
 
 /// A PnP or power request of the kernel's own.
 #[derive(Clone, Copy)]

@@ -1,10 +1,12 @@
 //! The images that are mapped: loading, unloading and naming their code.
 
+mod exception;
 mod pe;
 mod stack;
 
 use std::{cell::RefCell, ops::Range, path::PathBuf, rc::Rc};
 
+pub(crate) use exception::EXPORTS;
 use memmap2::MmapRaw;
 pub use pe::LoadError;
 pub(crate) use stack::Origin;
@@ -102,6 +104,11 @@ impl Kernel {
         let images = self.loader.images.borrow();
         let index = images.iter().position(|image| image.range().contains(&address));
         index.map_or(ImageId::HOST, ImageId)
+    }
+
+    /// The addresses of every image, loaded or not.
+    pub(crate) fn image_ranges(&self) -> Vec<Range<usize>> {
+        self.loader.images.borrow().iter().map(|image| image.range()).collect()
     }
 
     pub(crate) fn is_unloaded(&self, id: ImageId) -> bool {

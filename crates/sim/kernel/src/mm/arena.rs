@@ -159,6 +159,10 @@ impl Arena {
         Ok(Some(block.address))
     }
 
+    pub fn range(&self) -> Range<usize> {
+        self.memory.as_ptr().addr()..self.memory.as_ptr().addr() + CAPACITY
+    }
+
     /// Whether the bytes beside a live block are as they were left.
     pub fn is_intact(&self, block: &Block) -> bool {
         let (&start, _) = self.slots.range(..=block.address).next_back().expect("it is live");

@@ -10,6 +10,7 @@ pub(super) const EXPORTS: &[Export] = exports![
     IoAllocateMdl,
     IoBuildPartialMdl,
     IoFreeMdl,
+    MmAllocateMdlForIoSpace,
     MmBuildMdlForNonPagedPool,
     MmGetPhysicalAddress,
     MmMapLockedPagesSpecifyCache: PASSIVE_LEVEL..=DISPATCH_LEVEL,
@@ -19,7 +20,10 @@ pub(super) const EXPORTS: &[Export] = exports![
     MmUnmapLockedPages,
 ];
 
-constants! { u8: KernelMode; }
+constants! {
+    u32: IoReadAccess;
+    NTSTATUS: STATUS_INVALID_PARAMETER_1;
+}
 
 const KIND: &str = "MDL";
 /// Frames start above 4 GiB, and far from every bus address.
@@ -60,6 +64,11 @@ impl Kernel {
             ));
         }
         header
+    }
+
+    /// The physical address of the registers that `mdl` describes.
+    pub(super) fn io_space_address(&self, mdl: *const MDL) -> u64 {
+        self.read(frames(mdl)) * PAGE_SIZE as u64
     }
 
     /// The page frame that holds `address`. No two are adjacent.
@@ -162,12 +171,47 @@ pub(crate) fn IoBuildPartialMdl(
     k.build_mdl(target, MDL_PARTIAL | inherited);
 }
 
-pub(crate) fn MmProbeAndLockPages(k: &Kernel, mdl: *mut MDL, _mode: u8, _operation: u32) {
-    if k.read(mdl).MdlFlags & BUILT != 0 {
+/// Each range is a physical address and a length.
+fn MmAllocateMdlForIoSpace(
+    k: &Kernel,
+    ranges: *const [u64; 2],
+    count: usize,
+    result: *mut *mut MDL,
+) -> NTSTATUS {
+    if count != 1 {
+        k.violation("MmAllocateMdlForIoSpace: only one range is simulated");
+    }
+    let ([start, length], page) = (k.read(ranges), PAGE_SIZE as u64);
+    if !(start | length).is_multiple_of(page) || length > u32::MAX.into() {
+        return STATUS_INVALID_PARAMETER_1;
+    }
+    k.require_bar(start, length as usize);
+    if k.allocation_fails() {
+        return STATUS_INSUFFICIENT_RESOURCES;
+    }
+    let mdl = k.new_mdl(ptr::null_mut(), length as u32, k.caller());
+    for (index, frame) in (start / page..(start + length) / page).enumerate() {
+        k.write(frames(mdl).wrapping_add(index), frame);
+    }
+    k.update(mdl, |header| header.MdlFlags = MDL_IO_SPACE);
+    k.write(result, mdl);
+    STATUS_SUCCESS
+}
+
+/// The result matters only if it raises an exception.
+pub(crate) fn MmProbeAndLockPages(k: &Kernel, mdl: *mut MDL, mode: u8, operation: u32) -> usize {
+    let header = k.read(mdl);
+    if header.MdlFlags & (BUILT | MDL_IO_SPACE) != 0 {
         k.violation("MmProbeAndLockPages was given an MDL that is already built");
     }
+    let start = header.virtual_address().addr();
+    if mode == KernelMode && k.space_at(start).is_none() {
+        k.pin(start, "pages that an MDL has locked");
+    } else if let Err(status) = k.lock_user_pages(mdl, operation != IoReadAccess) {
+        return k.raise(status);
+    }
     k.build_mdl(mdl, MDL_PAGES_LOCKED);
-    k.pin(k.read(mdl).virtual_address().addr(), "pages that an MDL has locked");
+    0
 }
 
 pub(crate) fn MmUnlockPages(k: &Kernel, mdl: *mut MDL) {
@@ -175,7 +219,12 @@ pub(crate) fn MmUnlockPages(k: &Kernel, mdl: *mut MDL) {
     if header.MdlFlags & BUILT != MDL_PAGES_LOCKED {
         k.violation("MmUnlockPages was given an MDL that MmProbeAndLockPages has not locked");
     }
-    k.unpin(header.virtual_address().addr());
+    if let Some(what) = k.pinned(mdl.addr()..mdl.addr() + 1) {
+        k.violation(format_args!("an MDL was unlocked that is {what}"));
+    }
+    if !k.unlock_user_pages(mdl) {
+        k.unpin(header.virtual_address().addr());
+    }
     let MdlFlags = header.MdlFlags & !(MDL_PAGES_LOCKED | MDL_MAPPED_TO_SYSTEM_VA);
     k.write(mdl, MDL { MdlFlags, ..header });
 }
@@ -184,15 +233,19 @@ pub(crate) fn MmMapLockedPagesSpecifyCache(
     k: &Kernel,
     mdl: *mut MDL,
     mode: u8,
-    _cache: u32,
+    cache: u32,
     _requested: usize,
     bug_check_on_failure: u32,
-    _priority: u32,
+    priority: u32,
 ) -> *mut u8 {
-    let header = k.built_mdl("MmMapLockedPagesSpecifyCache", mdl);
     if mode != KernelMode {
-        k.violation("pages were mapped to user mode, and this machine has no process");
+        return k.map_view(mdl, cache, priority).unwrap_or_else(|status| k.raise(status))
+            as *mut u8;
     }
+    if k.read(mdl).MdlFlags & MDL_IO_SPACE != 0 {
+        k.violation("an MDL of registers is simulated only for a view in a process");
+    }
+    let header = k.built_mdl("MmMapLockedPagesSpecifyCache", mdl);
     if header.MdlFlags & (MDL_MAPPED_TO_SYSTEM_VA | MDL_SOURCE_IS_NONPAGED_POOL) != 0 {
         k.violation("an MDL was mapped that already has a system address");
     }
@@ -210,7 +263,11 @@ pub(crate) fn MmMapLockedPagesSpecifyCache(
 
 pub(crate) fn MmUnmapLockedPages(k: &Kernel, address: *mut u8, mdl: *mut MDL) {
     let header = k.read(mdl);
+    // The system address of a process's pages is the same as their own.
     if header.MdlFlags & MDL_MAPPED_TO_SYSTEM_VA == 0 || header.MappedSystemVa != address {
+        if let Some(process) = k.space_at(address.addr()) {
+            return k.unmap_view(process, address.addr(), mdl);
+        }
         k.violation("MmUnmapLockedPages was given an address that is not the MDL's mapping");
     }
     let MdlFlags = header.MdlFlags & !(MDL_MAPPED_TO_SYSTEM_VA | MDL_PARTIAL_HAS_BEEN_MAPPED);

@@ -1,11 +1,14 @@
-//! The memory manager: pool, checked access to drivers' memory, and MDLs.
+//! The memory manager: pool, checked access to drivers' memory, MDLs, and processes' memory.
 
 mod access;
 mod arena;
 mod mdl;
 mod pool;
+mod shared;
+mod space;
 #[cfg(test)]
 mod tests;
+mod user;
 
 use std::{cell::RefCell, collections::BTreeMap, io, ops::Range};
 
@@ -14,9 +17,9 @@ pub(crate) use mdl::*;
 use memmap2::MmapRaw;
 pub(crate) use pool::*;
 
-use crate::{Export, abi::PAGE_SIZE};
+use crate::{Export, Process, abi::PAGE_SIZE};
 
-pub(crate) const EXPORTS: &[&[Export]] = &[mdl::EXPORTS, pool::EXPORTS];
+pub(crate) const EXPORTS: &[&[Export]] = &[mdl::EXPORTS, pool::EXPORTS, space::EXPORTS];
 
 #[derive(Default)]
 pub(crate) struct State {
@@ -27,6 +30,19 @@ pub(crate) struct State {
     frames: RefCell<BTreeMap<usize, u64>>,
     /// The images whose blocks get fences.
     fenced: RefCell<Vec<String>>,
+    spaces: RefCell<BTreeMap<Process, space::Space>>,
+    /// By the address of the MDL.
+    locks: RefCell<BTreeMap<usize, user::Lock>>,
+    shared: RefCell<Option<shared::Shared>>,
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+/// Makes pages of a process's address space plain memory, or makes each access to them trap.
+pub(crate) fn set_trapped(range: Range<usize>, trapped: bool) {
+    space::remap(range, if trapped { libc::PROT_NONE } else { space::protection(true) }, None);
 }
 
 /// Sets the protection of whole pages of a mapping.

@@ -103,11 +103,17 @@ pub(super) fn add_device(k: &Kernel, driver: Driver, node: &Node) -> Result<(), 
     Ok(())
 }
 
-/// Unloads each of `drivers` that has deleted all its device objects and can be unloaded.
+/// Unloads a driver that only an open file has kept, unless a device needs it again by then.
+pub(crate) fn unload_later(k: &Kernel, driver: Driver) {
+    super::queue(k, move |k| unload_unused(k, &[driver]));
+}
+
+/// Unloads each of `drivers` that has deleted all its device objects, has no open file, and can be
+/// unloaded.
 pub(super) fn unload_unused(k: &Kernel, drivers: &[Driver]) {
     for &driver in drivers.iter().filter(|driver| Driver::all(k).contains(driver)) {
         let is_unused = driver.devices(k).iter().all(|device| device.is_deleted(k));
-        if is_unused && driver.read(k).DriverUnload != 0 {
+        if is_unused && !driver.has_open_files(k) && driver.read(k).DriverUnload != 0 {
             unload(k, driver);
         }
     }

@@ -37,6 +37,7 @@ pub use self::{
     observer::DeviceChange,
 };
 pub(crate) use self::{
+    drivers::unload_later,
     node::{Identity, Node},
     pci::require_power,
     remove::{is_gone, pull_newest},

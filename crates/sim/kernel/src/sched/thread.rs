@@ -15,7 +15,7 @@ use corosensei::{
 };
 
 use super::{Action, Job, wait::Wait};
-use crate::{ImageId, Kernel, abi::*, ke};
+use crate::{ImageId, Kernel, abi::*, ke, ps::UserState};
 
 /// The simulator's own frames share the stack with the driver's, whose use is measured apart.
 const STACK_SIZE: usize = 2 << 20;
@@ -74,6 +74,7 @@ pub(crate) struct Thread {
     /// The addresses of the spin locks and mutexes that it holds.
     pub locks: RefCell<Vec<usize>>,
     pub critical_regions: Cell<u32>,
+    pub user: UserState,
     pub stack: Range<usize>,
     pub(super) wait: Cell<Option<Wait>>,
     pub(super) timed_out: Cell<bool>,
@@ -202,6 +203,7 @@ impl Kernel {
             hang_code: Cell::new(DRIVER_VERIFIER_DETECTED_VIOLATION),
             locks: RefCell::default(),
             critical_regions: Cell::new(0),
+            user: UserState::default(),
             stack: range,
             wait: Cell::new(None),
             timed_out: Cell::new(false),
@@ -225,6 +227,7 @@ impl Kernel {
             let rule = format!("{} ended in a critical region", thread.name);
             self.bug_check(APC_INDEX_MISMATCH, rule);
         }
+        self.require_detached(&thread.name, 0);
         self.release_range(thread.stack.clone(), "the stack of a thread that ended");
         if thread.base_irql == PASSIVE_LEVEL {
             ke::end_thread_object(self, thread.object);

@@ -2,7 +2,7 @@
 
 use std::{mem, time::Duration};
 
-use super::{Pause, Thread};
+use super::{Frame, Pause, Thread};
 use crate::{Kernel, abi::*};
 
 /// The most time that a CPU uses before the clock, and with it every device, catches up.
@@ -87,10 +87,26 @@ impl Kernel {
         let hang =
             self.hang_deadline().filter(|&(at, _)| timeout.is_none_or(|timeout| at < timeout));
         let timeout = hang.map(|(at, _)| at).or(timeout);
-        let is_met = self.thread().wait(Pause::Block, what, timeout, &mut condition);
-        match hang {
-            Some((_, routine)) if !is_met => self.hang(routine, what),
-            _ => is_met,
+        let thread = self.thread();
+        let mut is_over = || thread.user.is_doomed() || condition();
+        let is_met = thread.wait(Pause::Block, what, timeout, &mut is_over);
+        if let Some((_, routine)) = hang.filter(|_| !is_met) {
+            self.hang(routine, what);
+        }
+        self.deliver_apcs();
+        is_met
+    }
+
+    /// Blocks until `condition` holds, for a time that is not the fault of the drivers on the stack.
+    pub(crate) fn park(&self, what: &'static str, mut condition: impl FnMut() -> bool) {
+        let (thread, start) = (self.thread(), self.now());
+        if !condition() {
+            thread.wait(Pause::Block, what, None, &mut condition);
+        }
+        for frame in thread.frames.borrow_mut().iter_mut() {
+            if let Frame::Call { since, .. } = frame {
+                *since += self.now() - start;
+            }
         }
     }
 
@@ -101,6 +117,7 @@ impl Kernel {
     /// Lets the scheduler switch, and lets in the DPCs and interrupts that the IRQL allows.
     pub fn yield_now(&self) {
         self.thread().suspend(Pause::Yield);
+        self.deliver_apcs();
     }
 
     /// Keeps the CPU busy until `condition` holds. It must have no effects.

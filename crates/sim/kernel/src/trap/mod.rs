@@ -4,6 +4,7 @@
 mod signal;
 #[cfg(test)]
 mod tests;
+mod user;
 
 use std::{slice, time::Duration};
 
@@ -21,7 +22,7 @@ const EMULATION_TIME: Duration = Duration::from_nanos(20);
 /// The interrupt that `__fastfail` raises.
 const FAST_FAIL: u8 = 0x29;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 #[repr(u64)]
 enum Cause {
     /// A page fault or a privileged instruction.
@@ -72,6 +73,18 @@ impl Trap {
         self.registers[index] = kept | (value & mask) << shift;
     }
 
+    fn instruction(&self) -> Instruction {
+        // SAFETY: the processor fetched from here, and code is followed by readable sections.
+        let bytes = unsafe { slice::from_raw_parts(self.rip as *const u8, MAX_INSTRUCTION) };
+        Decoder::with_ip(64, bytes, self.rip, DecoderOptions::NONE).decode()
+    }
+
+    /// What a `mov` to memory writes.
+    fn stored(&self, instruction: &Instruction) -> [u8; 8] {
+        let immediate = instruction.try_immediate(1);
+        immediate.unwrap_or_else(|_| self.get(instruction.op1_register())).to_le_bytes()
+    }
+
     /// The address of the instruction's memory operand.
     fn address(&self, instruction: &Instruction) -> Option<u64> {
         let operand = instruction.op_kinds().position(|kind| kind == OpKind::Memory)?;
@@ -87,6 +100,9 @@ impl Trap {
 impl Kernel {
     /// Runs on the thread that trapped, which goes on from `trap` if this returns.
     fn handle(&self, trap: &mut Trap) {
+        if let Some(program) = self.thread().user.program() {
+            return self.handle_in_program(program, trap);
+        }
         let (rip, rsp, rbp) = (trap.rip, trap.get(Register::RSP), trap.get(Register::RBP));
         let site = Site { rip: rip as usize, rsp: rsp as usize, rbp: rbp as usize };
         if let Cause::Fetch = trap.cause {
@@ -158,9 +174,7 @@ impl Kernel {
     }
 
     fn emulate(&self, trap: &mut Trap) {
-        // SAFETY: the processor fetched from here, and code is followed by readable sections.
-        let bytes = unsafe { slice::from_raw_parts(trap.rip as *const u8, MAX_INSTRUCTION) };
-        let instruction = Decoder::with_ip(64, bytes, trap.rip, DecoderOptions::NONE).decode();
+        let instruction = trap.instruction();
         let (first, second) = (instruction.op0_register(), instruction.op1_register());
         let is_string = instruction
             .op_kinds()
@@ -207,9 +221,7 @@ impl Kernel {
         let mut bytes = [0; 8];
         match mnemonic {
             Mnemonic::Mov if store => {
-                let immediate = instruction.try_immediate(1);
-                let value = immediate.unwrap_or_else(|_| trap.get(instruction.op1_register()));
-                self.write_register(address, &value.to_le_bytes()[..width]);
+                self.write_register(address, &trap.stored(instruction)[..width]);
             }
             Mnemonic::Mov | Mnemonic::Movzx => {
                 match clock {

@@ -20,6 +20,7 @@ impl Card {
 
     /// Stops the machine unless the drivers have silenced the card.
     pub(super) fn require_quiet(&self, k: &Kernel, when: &str) {
+        k.require_no_view(&self.slot, when);
         if self.slot.is_active() {
             k.violation(format_args!("a device {when} with its DMA or its interrupts still on"));
         }
