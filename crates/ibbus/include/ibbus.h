@@ -1549,7 +1549,7 @@ typedef UINT32 IB_IOCTL;
 // IB_USER_MEMORY gives IB_USER_REGION: the caller's own memory, locked and registered within
 // the limits of the verb `register_mdl`.
 #define IB_IOCTL_REGISTER 2175852588
-// IB_USER_ADDRESS gives IB_ADDRESS_HANDLE.
+// IB_USER_ADDRESS gives IB_ADDRESS_HANDLE, which only a caller with a `queue_format` needs.
 #define IB_IOCTL_MAKE_ADDRESS 2175852592
 // IB_USER_CREATE_CQ gives IB_USER_CQ.
 #define IB_IOCTL_CREATE_CQ 2175852596
@@ -1613,7 +1613,8 @@ typedef UINT32 IB_IOCTL;
 #define IB_IOCTL_QUERY_PARTITIONS 2175852704
 // IB_USER_PARTITION. Administrators only.
 #define IB_IOCTL_SET_PARTITION 2175852708
-// Starts a sweep for I/O units. Administrators only.
+// Starts a sweep for I/O units, unless the setting `IocPollInterval` is 0. Administrators
+// only.
 #define IB_IOCTL_RESCAN 2175852712
 
 // A question about a local port.
@@ -2106,7 +2107,7 @@ typedef struct {
     // Comes back in the completion.
     UINT64 id;
     // The destination port.
-    IB_ADDRESS_HANDLE address;
+    IB_ADDRESS_VECTOR address;
     // The destination QP.
     UINT32 qpn;
     // Its Q_Key.
@@ -2117,8 +2118,6 @@ typedef struct {
     UINT32 immediate;
     // How many follow.
     UINT32 segments;
-    // Ignored.
-    UINT32 reserved;
 } IB_USER_DATAGRAM;
 
 // A receive.

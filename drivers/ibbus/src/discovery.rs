@@ -63,12 +63,19 @@ impl Sweeps {
         Ok(())
     }
 
+    /// Starts a sweep, and returns false if the settings allow none.
+    pub fn now(&self, passive: &Passive, key: &Key) -> Result<bool> {
+        let mode = self.configure(passive, key)?;
+        self.tell(|state| state.discovery.demand(None));
+        Ok(mode != Mode::Never)
+    }
+
     /// A scan has failed, so the next sweep has to bring about another.
     pub fn scan_failed(&self) {
         self.state.with(|state| state.discovery.repeat_news());
     }
 
-    fn configure(&self, passive: &Passive, key: &Key) -> Result {
+    fn configure(&self, passive: &Passive, key: &Key) -> Result<Mode> {
         let [interval, timeout, retries] = &mut *self.settings.lock(passive);
         let mode = Mode::from_interval(interval.read(key)?);
         let patience = Patience { timeout_ms: timeout.read(key)?, retries: retries.read(key)? };
@@ -76,7 +83,7 @@ impl Sweeps {
             state.discovery.set_mode(mode);
             state.patience = patience;
         });
-        Ok(())
+        Ok(mode)
     }
 
     fn tell(&self, change: impl FnOnce(&mut State) + Send) {

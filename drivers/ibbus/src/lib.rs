@@ -1,5 +1,6 @@
 //! ibbus.sys, the upper filter on each HCA: it gives the HCA driver the [`lower`] edge, runs the
-//! access layer on it, and gives the [`upper`] edge to its [`children`].
+//! access layer on it, and gives the [`upper`] edge to its [`children`] and a control device to
+//! [`programs`].
 //!
 //! HCAs share nothing, so a machine may have any number.
 
@@ -12,6 +13,7 @@ mod adapter;
 mod children;
 mod discovery;
 mod lower;
+mod programs;
 mod reference;
 mod service;
 mod units;
@@ -30,6 +32,7 @@ use crate::{
     children::Settings,
     discovery::{Sweeper, Sweeps},
     lower::Socket,
+    programs::Programs,
     service::Service,
 };
 
@@ -43,7 +46,7 @@ struct Bus {
 
 impl Driver for Bus {
     const ROLE: Role = Role::Filter;
-    type Started = (Service, Sweeper);
+    type Started = (Service, Sweeper, Programs);
 
     fn add(_: &Passive, _: &Stack) -> Result<Self> {
         Ok(Self {
@@ -67,8 +70,12 @@ impl Driver for Bus {
         let service = Adapter::new(guid, ports).and_then(|adapter| {
             self.socket.connect(adapter.clone());
             let service = Service::start(passive, adapter, hca)?;
-            match Sweeper::start(passive, stack, &self.socket, &self.sweeps) {
-                Ok(sweeper) => Ok((service, sweeper)),
+            let (socket, sweeps) = (&self.socket, &self.sweeps);
+            let clients = Sweeper::start(passive, stack, socket, sweeps).and_then(|sweeper| {
+                Ok((sweeper, Programs::start(passive, stack, socket, sweeps)?))
+            });
+            match clients {
+                Ok((sweeper, programs)) => Ok((service, sweeper, programs)),
                 Err(status) => {
                     service.stop(passive, Stop::Orderly);
                     Err(status)
@@ -84,7 +91,7 @@ impl Driver for Bus {
         &self,
         passive: &Passive,
         stack: &Stack,
-        (service, _): &Self::Started,
+        (service, ..): &Self::Started,
         children: &mut Children,
     ) -> Result {
         let mut settings = self.settings.lock(passive);
@@ -97,14 +104,19 @@ impl Driver for Bus {
         named.inspect_err(|_| self.sweeps.scan_failed())
     }
 
-    fn stop(&self, passive: &Passive, (service, sweeper): Self::Started, why: Stop) {
+    fn stop(&self, passive: &Passive, (service, sweeper, programs): Self::Started, why: Stop) {
+        programs.stop(passive);
         drop(sweeper);
         service.stop(passive, why);
     }
 
+    fn power_down(&self, passive: &Passive, _: &Stack, (.., programs): &mut Self::Started) {
+        programs.evict(passive);
+    }
+
     /// The children get their power back after this. So their drivers find an HCA that works, and
     /// clients that open then hear nothing of its loss.
-    fn power_up(&self, passive: &Passive, _: &Stack, (service, _): &mut Self::Started) -> Result {
+    fn power_up(&self, passive: &Passive, _: &Stack, (service, ..): &mut Self::Started) -> Result {
         service.await_hca(passive);
         Ok(())
     }

@@ -1,7 +1,9 @@
 //! Linux's `rping` and `ucmatose` against a client of the signed drivers, in both roles. rping
-//! verifies its data while the fabric loses 1% of the packets. Then each side in turn posts no receives.
+//! verifies its data while the fabric loses 1% of the packets, and also against a user-mode program.
+//! Then each side in turn posts no receives.
 
 mod peer;
+mod program;
 
 use std::{cell::Cell, ops::Range, rc::Rc};
 
@@ -10,8 +12,10 @@ use ibbus::verbs::*;
 use ribs_sim::{MachineId, Options, World};
 use ribs_sim_fabric::Verdict;
 use ribs_sim_hca::Model;
+use ribs_sim_kernel::{ProcessOptions, Task};
 use ribs_sim_qemu::{Guest, Live, ipoib_script};
 use ribs_tests::{ADDRESSES, packages, traced};
+use ribs_user::Adapter;
 use ribs_wire::header::{AckKind, Service};
 
 use self::peer::*;
@@ -193,6 +197,22 @@ impl Neighbours {
         let linux_guid = self.linux_guid;
         let task = self.live.surroundings[self.machine]
             .spawn("peer", move |k| role(&mut Peer::new(k, linux_guid)?));
+        self.accompany(&task, command)
+    }
+
+    /// The same for a role that an ordinary user's program plays.
+    fn play_program(
+        &mut self,
+        role: fn(Adapter, u64) -> Result<Vec<String>>,
+        command: &str,
+    ) -> Result<String> {
+        let (linux_guid, world) = (self.linux_guid, &self.live.surroundings);
+        let main = move |system| role(Adapter::open_on(system, 0)?, linux_guid);
+        let (_, task) = world.spawn_program(self.machine, ProcessOptions::default(), main);
+        self.accompany(&task, command)
+    }
+
+    fn accompany(&mut self, task: &Task<Result<Vec<String>>>, command: &str) -> Result<String> {
         // Or what it says on standard error may land in the middle of a line.
         let script = format!("trap 'cat out' EXIT; timeout 200 {command} >out");
         let job = self.live.start(GUEST, &script);
@@ -254,6 +274,8 @@ fn h5_rping_and_ucmatose_work_in_both_roles_and_say_when_receives_are_missing() 
     let as_client = pair.lose_one_percent();
     pair.play(rping_client, &format!("{rping} -s"))?;
     assert_eq!([as_server.get(), as_client.get()], [0, 0], "rping ended before its losses");
+    pair.play_program(program::server, &format!("{rping} -c -a {ribs}"))?;
+    pair.play_program(program::client, &format!("{rping} -s"))?;
 
     let cmatose = format!("ucmatose -c {CONNECTIONS} -C {MESSAGES} -S {MESSAGE_SIZE}");
     for printed in [

@@ -37,7 +37,7 @@ pub enum Object<H: Host> {
 pub struct SharedQueue {
     pub srq: Srq,
     pub receives: ReceiveQueue,
-    pub master_key: u32,
+    pub pd: Pd,
 }
 
 pub struct QueuePair {
@@ -47,8 +47,7 @@ pub struct QueuePair {
     pub sends: SendQueue,
     /// `None` with an SRQ.
     pub receives: Option<ReceiveQueue>,
-    /// Its domain's key for all memory, which a program must never use.
-    pub master_key: u32,
+    pub pd: Pd,
     pub groups: Vec<(Gid, Charge)>,
 }
 

@@ -5,7 +5,7 @@
 use ibbus::{
     Result, Status,
     user::{UserArmCq, UserDatagram, UserObject, UserPost, UserReceive, UserSend},
-    verbs::{Arm, Completion, Datagram, Posted, Receive, Remote, Segment, SendRequest},
+    verbs::{Arm, Completion, Datagram, Pd, Posted, Receive, Remote, Segment, SendRequest},
 };
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
@@ -52,18 +52,20 @@ fn next<'a, T: Request>(bytes: &mut &'a [u8]) -> Result<(T, &'a [Segment], &'a [
 }
 
 /// Posts a batch, if it is all there, until a request is refused. `post_one` gets only segments
-/// that the HCA confines to the regions of the program's domain.
+/// that the HCA confines to the regions of the program's domain: none has the domain's key for all
+/// memory.
 fn post<T: Request>(
     count: u32,
     mut bytes: &[u8],
-    master_key: u32,
+    pd: &Pd,
     mut post_one: impl FnMut(&T, &[Segment], &[u8]) -> Posted,
 ) -> Result<Posted> {
     let mut whole = bytes;
     (0..count).try_for_each(|_| next::<T>(&mut whole).map(drop))?;
     for posted in 0..count {
         let (request, segments, inline) = next(&mut bytes)?;
-        let is_allowed = |it: &Segment| it.key != master_key && (1..1 << 31).contains(&it.length);
+        let is_allowed =
+            |it: &Segment| it.key != pd.local_key() && (1..1 << 31).contains(&it.length);
         let status = if segments.iter().all(is_allowed) {
             post_one(&request, segments, inline).status
         } else {
@@ -83,8 +85,8 @@ impl<H: Host> Session<H> {
     }
 
     pub(crate) fn post_sends(&mut self, batch: &UserPost, bytes: &[u8]) -> Result<Posted> {
-        let QueuePair { sends, master_key, .. } = self.kernel_queue(batch.queue)?.qp_mut()?;
-        post(batch.count, bytes, *master_key, |send: &UserSend, segments, inline| {
+        let QueuePair { sends, pd, .. } = self.kernel_queue(batch.queue)?.qp_mut()?;
+        post(batch.count, bytes, pd, |send: &UserSend, segments, inline| {
             let request = SendRequest {
                 flags: send.flags,
                 immediate: send.immediate,
@@ -100,9 +102,13 @@ impl<H: Host> Session<H> {
     }
 
     pub(crate) fn post_datagrams(&mut self, batch: &UserPost, bytes: &[u8]) -> Result<Posted> {
-        let QueuePair { sends, master_key, .. } = self.kernel_queue(batch.queue)?.qp_mut()?;
-        post(batch.count, bytes, *master_key, |send: &UserDatagram, segments, _| {
-            let &UserDatagram { id, ref address, qpn, qkey, flags, immediate, .. } = send;
+        let QueuePair { sends, pd, .. } = self.kernel_queue(batch.queue)?.qp_mut()?;
+        post(batch.count, bytes, pd, |send: &UserDatagram, segments, _| {
+            let &UserDatagram { id, qpn, qkey, flags, immediate, .. } = send;
+            let address = &match pd.make_address(&send.address) {
+                Ok(address) => address,
+                Err(status) => return Posted { count: 0, status },
+            };
             let segments = segments.into();
             // SAFETY: as in `post_sends`.
             unsafe {
@@ -120,13 +126,13 @@ impl<H: Host> Session<H> {
     }
 
     pub(crate) fn post_receives(&mut self, batch: &UserPost, bytes: &[u8]) -> Result<Posted> {
-        let (receives, master_key) = match self.kernel_queue(batch.queue)? {
-            Object::Qp(QueuePair { receives: Some(receives), master_key, .. })
-            | Object::Srq(SharedQueue { receives, master_key, .. }) => (receives, *master_key),
+        let (receives, pd) = match self.kernel_queue(batch.queue)? {
+            Object::Qp(QueuePair { receives: Some(receives), pd, .. })
+            | Object::Srq(SharedQueue { receives, pd, .. }) => (receives, &*pd),
             Object::Qp(_) => return Err(Status::INVALID_STATE),
             _ => return Err(Status::INVALID_HANDLE),
         };
-        post(batch.count, bytes, master_key, |receive: &UserReceive, segments, _| {
+        post(batch.count, bytes, pd, |receive: &UserReceive, segments, _| {
             // SAFETY: as in `post_sends`.
             unsafe { receives.post(&[Receive { id: receive.id, segments: segments.into() }]) }
         })

@@ -80,7 +80,7 @@ impl<H: Host> Session<H> {
             let (srq, receives) = pd.create_srq(passive, &capacity)?;
             let ring = session.share_queue(passive, handle, |bypass| bypass.srq_memory(&srq))?;
             let reply = UserSrq { handle, info: srq.info(), reserved: 0, ring };
-            Ok((Object::Srq(SharedQueue { srq, receives, master_key: pd.local_key() }), reply))
+            Ok((Object::Srq(SharedQueue { srq, receives, pd: pd.clone() }), reply))
         })
     }
 
@@ -110,8 +110,8 @@ impl<H: Host> Session<H> {
                 (qp, sends, None)
             };
             let rings = session.share_queue(passive, handle, |bypass| bypass.qp_memory(&qp))?;
-            let (info, master_key, groups) = (qp.info(), pd.local_key(), Vec::new());
-            let pair = QueuePair { qp, kind, port, sends, receives, master_key, groups };
+            let (info, pd, groups) = (qp.info(), pd.clone(), Vec::new());
+            let pair = QueuePair { qp, kind, port, sends, receives, pd, groups };
             Ok((Object::Qp(pair), UserQp { handle, info, rings }))
         })
     }

@@ -37,7 +37,7 @@ open_enum! {
         /// [`UserMemory`] gives [`UserRegion`]: the caller's own memory, locked and registered within
         /// the limits of the verb `register_mdl`.
         REGISTER = 0x81b0_e02c,
-        /// [`UserAddress`] gives [`AddressHandle`].
+        /// [`UserAddress`] gives [`AddressHandle`], which only a caller with a `queue_format` needs.
         MAKE_ADDRESS = 0x81b0_e030,
         /// [`UserCreateCq`] gives [`UserCq`].
         CREATE_CQ = 0x81b0_e034,
@@ -101,7 +101,8 @@ open_enum! {
         QUERY_PARTITIONS = 0x81b0_e0a0,
         /// [`UserPartition`]. Administrators only.
         SET_PARTITION = 0x81b0_e0a4,
-        /// Starts a sweep for I/O units. Administrators only.
+        /// Starts a sweep for I/O units, unless the setting `IocPollInterval` is 0. Administrators
+        /// only.
         RESCAN = 0x81b0_e0a8,
     }
 }

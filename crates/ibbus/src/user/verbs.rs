@@ -5,8 +5,8 @@ use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 use crate::{
     Gid,
     verbs::{
-        Access, AddressHandle, AddressVector, Arm, CqInfo, HcaAttributes, Operation, QpChange,
-        QpConnection, QpInfo, QpRequest, QpState, RegionInfo, SendFlags, SrqCapacity, SrqInfo,
+        Access, AddressVector, Arm, CqInfo, HcaAttributes, Operation, QpChange, QpConnection,
+        QpInfo, QpRequest, QpState, RegionInfo, SendFlags, SrqCapacity, SrqInfo,
     },
 };
 
@@ -294,7 +294,7 @@ pub struct UserDatagram {
     /// Comes back in the completion.
     pub id: u64,
     /// The destination port.
-    pub address: AddressHandle,
+    pub address: AddressVector,
     /// The destination QP.
     pub qpn: u32,
     /// Its Q_Key.
@@ -305,8 +305,6 @@ pub struct UserDatagram {
     pub immediate: u32,
     /// How many follow.
     pub segments: u32,
-    /// Ignored.
-    pub reserved: u32,
 }
 
 /// A receive.

@@ -11,6 +11,7 @@ mod ip;
 mod linux;
 mod live;
 mod load;
+mod program;
 mod qemu;
 pub mod stress;
 mod tap;

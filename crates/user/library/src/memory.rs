@@ -17,7 +17,7 @@ use ibbus::{
     verbs::{Access, AddressHandle, AddressVector, RegionInfo, Segment},
 };
 
-use crate::{Adapter, Result, Status, open::Object, system::View};
+use crate::{Adapter, Result, Status, open::Object, posting, system::View};
 
 impl Adapter {
     /// Makes a protection domain.
@@ -33,9 +33,10 @@ pub struct Pd(pub(crate) Arc<Object>);
 impl Pd {
     /// Converts an address vector for this domain's UD QPs.
     pub fn make_address(&self, &vector: &AddressVector) -> Result<AddressHandle> {
-        self.0
-            .open
-            .call(Ioctl::MAKE_ADDRESS, &UserAddress { pd: self.0.handle, vector, reserved: 0 })
+        let Object { open, handle: pd } = &*self.0;
+        let handle =
+            open.call(Ioctl::MAKE_ADDRESS, &UserAddress { pd: *pd, vector, reserved: 0 })?;
+        Ok(if open.opened.queue_format == 0 { posting::wrap(&vector) } else { handle })
     }
 
     /// Makes a region of new, zeroed memory. It may have any access, and works under Driver

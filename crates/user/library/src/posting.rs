@@ -3,11 +3,21 @@
 use ibbus::{
     Result,
     user::{Ioctl, UserArmCq, UserDatagram, UserObject, UserPost, UserReceive, UserSend},
-    verbs::{Arm, Completion, Datagram, Posted, Receive, SendFlags, SendRequest},
+    verbs::{
+        AddressHandle, AddressVector, Arm, Completion, Datagram, Posted, Receive, SendFlags,
+        SendRequest,
+    },
 };
 use zerocopy::IntoBytes;
 
-use crate::open::Object;
+use crate::open::{Object, parse};
+
+/// ibbus takes no handle from a program, so here one holds the vector itself.
+pub fn wrap(vector: &AddressVector) -> AddressHandle {
+    let mut handle = AddressHandle::default();
+    handle.as_mut_bytes()[..size_of_val(vector)].copy_from_slice(vector.as_bytes());
+    handle
+}
 
 #[inline(never)]
 pub fn poll(cq: &Object, room: &mut [Completion]) -> Result<usize> {
@@ -61,9 +71,11 @@ pub fn sends(qp: &Object, batch: &[SendRequest<'_>]) -> Posted {
 #[inline(never)]
 pub fn datagrams(qp: &Object, batch: &[Datagram<'_>]) -> Posted {
     post(qp, Ioctl::POST_DATAGRAMS, batch, |send, input| {
-        let &Datagram { id, segments: list, address: &address, qpn, qkey, flags, immediate } = send;
+        let &Datagram { id, segments: list, address, qpn, qkey, flags, immediate } = send;
         let segments = list.get().len() as u32;
-        let head = UserDatagram { id, address, qpn, qkey, flags, immediate, segments, reserved: 0 };
+        // A handle that `wrap` has not made names port 0, and is refused.
+        let address = parse(address.as_bytes()).map(|(vector, _)| vector).unwrap_or_default();
+        let head = UserDatagram { id, address, qpn, qkey, flags, immediate, segments };
         input.extend([head.as_bytes(), list.get().as_bytes()].into_iter().flatten());
     })
 }

@@ -9,7 +9,7 @@ use crate::nt;
 ribs_wdk_abi::constants! {
     i32: STATUS_INVALID_PARAMETER, STATUS_INVALID_DEVICE_STATE, STATUS_REVISION_MISMATCH,
         STATUS_DEVICE_BUSY, STATUS_IO_TIMEOUT, STATUS_CANCELLED, STATUS_DEVICE_NOT_READY,
-        STATUS_IO_DEVICE_ERROR, STATUS_UNSUCCESSFUL;
+        STATUS_IO_DEVICE_ERROR, STATUS_UNSUCCESSFUL, STATUS_NO_MEMORY, STATUS_WORKING_SET_QUOTA;
 }
 
 /// A kernel status code.
@@ -20,6 +20,11 @@ impl NtStatus {
     /// `NT_SUCCESS`, by which a warning is a failure.
     pub fn ok(self) -> crate::Result {
         if wdk::nt_success(self.0) { Ok(()) } else { Err(self) }
+    }
+
+    /// Whether memory, or a quota of it, has run out.
+    pub fn is_lack_of_resources(self) -> bool {
+        self == nt::NO_MEMORY || [STATUS_NO_MEMORY, STATUS_WORKING_SET_QUOTA].contains(&self.0)
     }
 }
 

@@ -1,0 +1,90 @@
+//! The control device of a started HCA, by which programs use it.
+
+mod open;
+
+use alloc::vec::Vec;
+
+use ibbus::Status;
+use ribs_proxy::Account;
+use ribs_wdm::{
+    DeviceObject, Mutex, Number, Passive, Result, info,
+    pnp::Stack,
+    shared,
+    user::{Caller, ControlDevice, Server},
+};
+use triomphe::Arc;
+
+use self::open::Open;
+use crate::{discovery::Sweeps, lower::Socket};
+
+pub struct Programs {
+    gate: Arc<Gate>,
+    device: ControlDevice<Door>,
+}
+
+/// What the opens of one control device share. They may outlive the HCA.
+struct Gate {
+    socket: Arc<Socket>,
+    sweeps: Arc<Sweeps>,
+    /// It is locked while a setting is read and written back.
+    pdo: Mutex<DeviceObject>,
+    /// Of all ordinary users' processes, and of all administrators'.
+    groups: [Arc<Account>; 2],
+    /// Those that have not ended; `None` once the HCA is stopping.
+    opens: Mutex<Option<Vec<Arc<Open>>>>,
+}
+
+impl Programs {
+    #[inline(never)]
+    pub fn start(
+        passive: &Passive,
+        stack: &Stack,
+        socket: &Arc<Socket>,
+        sweeps: &Arc<Sweeps>,
+    ) -> Result<Self> {
+        let mut limit = Number::new("UserMemoryLimit", 1..=1 << 20, 256);
+        let bytes = u64::from(limit.read(&stack.settings(passive)?)?) << 20;
+        let gate = shared(Gate {
+            socket: socket.clone(),
+            sweeps: sweeps.clone(),
+            pdo: Mutex::new(stack.pdo())?,
+            groups: [Account::for_group(bytes)?, Account::for_group(bytes)?],
+            opens: Mutex::new(Some(Vec::new()))?,
+        })?;
+        let device = ControlDevice::create(passive, stack, "Ribs", shared(Door(gate.clone()))?)?;
+        info!(r"programs can open \\.\Ribs{}", device.number());
+        Ok(Self { gate, device })
+    }
+
+    /// Takes the HCA away from every open, without waiting for any program.
+    pub fn evict(&self, passive: &Passive) {
+        self.gate.opens.lock(passive).iter().flatten().for_each(|open| open.evict(passive));
+    }
+
+    /// Afterwards no program uses the HCA.
+    pub fn stop(self, passive: &Passive) {
+        drop(self.device);
+        let mut opens = self.gate.opens.lock(passive);
+        opens.take().iter().flatten().for_each(|open| open.evict(passive));
+    }
+}
+
+/// The gate, as something that can hand out shares of it.
+struct Door(Arc<Gate>);
+
+impl Server for Door {
+    type Open = Open;
+
+    fn open(&self, passive: &Passive, caller: Caller) -> Result<Arc<Open>> {
+        let (Self(gate), [users, administrators]) = (self, &self.0.groups);
+        let mut opens = gate.opens.lock(passive);
+        let opens = opens.as_mut().ok_or(Status::LOST)?;
+        let account = match opens.iter().find_map(|open| open.account_of(&caller)) {
+            Some(account) => account,
+            None if caller.is_administrator => Account::for_process(administrators)?,
+            None => Account::for_process(users)?,
+        };
+        opens.try_reserve(1).map_err(Status::from)?;
+        Open::new(gate.clone(), caller, account).inspect(|open| opens.push(open.clone()))
+    }
+}
