@@ -54,6 +54,7 @@ void StartCard(DEVICE *Device, PCM_RESOURCE_LIST Resources) {
 void StopCard(DEVICE *Device) {
     if (!Device->Registers)
         return;
+    RevokeViews();
     Disconnect(Device);
     KeFlushQueuedDpcs();
     OPERATIONS->PutDmaAdapter(Device->Adapter);

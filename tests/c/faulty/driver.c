@@ -102,6 +102,7 @@ static NTSTATUS Remove(DEVICE *Device, PIRP Irp) {
     StopCard(Device);
     Irp->IoStatus.Status = STATUS_SUCCESS;
     NTSTATUS status = PassDown(Device->Self, Irp);
+    StopServing();
     IoDeleteDevice(Device->Child);
     IoDetachDevice(Device->Lower);
     IoDeleteDevice(Device->Self);
@@ -168,6 +169,7 @@ NTSTATUS Power(PDEVICE_OBJECT Object, PIRP Irp) {
         return Complete(Irp, STATUS_SUCCESS);
     if (at->MinorFunction == IRP_MN_SET_POWER && at->Parameters.Power.Type == DevicePowerState &&
         at->Parameters.Power.State.DeviceState != PowerDeviceD0) {
+        RevokeViews();
         SetAwake(DeviceOf(Object), FALSE);
         PoSetPowerState(Object, DevicePowerState, at->Parameters.Power.State);
     }
@@ -202,6 +204,8 @@ static NTSTATUS AddDevice(PDRIVER_OBJECT Driver, PDEVICE_OBJECT Pdo) {
     IoInitializeRemoveLock(&device->Lock, TAG, 0, 0);
     KeInitializeEvent(&device->Done, SynchronizationEvent, FALSE);
     CHECK(NT_SUCCESS(IoRegisterDeviceInterface(Pdo, &InterfaceClass, NULL, &device->Interface)));
+    if (Routine(SERVER, NULL) || Routine(SERVER_UNLOAD, NULL))
+        StartServing(device);
     ((void (*)(DEVICE *))Routine(AT_ADD, FinishAdding))(device);
     return STATUS_SUCCESS;
 }

@@ -4,4 +4,5 @@
 #include "irps.c"
 #include "locks.c"
 #include "memory.c"
+#include "programs.c"
 #include "sound.c"

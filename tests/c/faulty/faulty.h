@@ -11,7 +11,7 @@
 
 /* The card's registers, by index, and its commands. */
 enum { ADDRESS_LOW, ADDRESS_HIGH, LENGTH, COMMAND, ASSERTED };
-enum { READ_MEMORY = 1, WRITE_MEMORY, CLEAR_INTERRUPT };
+enum { READ_MEMORY = 1, WRITE_MEMORY, CLEAR_INTERRUPT, RESET };
 
 typedef struct {
     PDEVICE_OBJECT Self, Lower, Pdo, Child;
@@ -26,7 +26,9 @@ typedef struct {
     KEVENT Done;
 } DEVICE;
 
-typedef enum { AT_START, AT_ADD, PNP, POWER, CONTROL, COMPLETION, CANCEL, DPC, ISR, WORK, UNLOAD } ROLE;
+typedef enum {
+    AT_START, AT_ADD, PNP, POWER, CONTROL, COMPLETION, CANCEL, DPC, ISR, WORK, UNLOAD, SERVER, SERVER_UNLOAD
+} ROLE;
 
 typedef struct __attribute__((aligned(32))) {
     const WCHAR *Name;
@@ -51,6 +53,10 @@ typedef struct __attribute__((aligned(32))) {
 #define ISR_FAULT(Name) DEFINE(ISR, Name, BOOLEAN, PKINTERRUPT Interrupt, DEVICE *Device)
 #define WORK_FAULT(Name) DEFINE(WORK, Name, void, PDEVICE_OBJECT Object, PVOID Context)
 #define UNLOAD_FAULT(Name) DEFINE(UNLOAD, Name, void, PDRIVER_OBJECT Driver)
+/* Only with one of these does the driver serve programs. */
+#define SOUND_SERVER(Name) DEFINE(SERVER, Name, NTSTATUS, PDEVICE_OBJECT Object, PIRP Irp)
+#define SERVER_FAULT(Name) SOUND_SERVER(Name)
+#define SERVER_UNLOAD_FAULT(Name) DEFINE(SERVER_UNLOAD, Name, void, PDRIVER_OBJECT Driver)
 
 /* The chosen fault if it has this role, and otherwise the sound routine. */
 void *Routine(ROLE Role, void *Sound);
@@ -81,6 +87,11 @@ PMDL Describe(void *Buffer, ULONG Length);
 PSCATTER_GATHER_LIST Map(DEVICE *Device, PMDL Mdl, BOOLEAN ToDevice);
 void Unmap(DEVICE *Device, PSCATTER_GATHER_LIST List, BOOLEAN ToDevice);
 void Transfer(DEVICE *Device, ULONG Command, PHYSICAL_ADDRESS Address, ULONG Length);
+
+/* programs.c */
+void StartServing(DEVICE *Device);
+void StopServing(void);
+void RevokeViews(void);
 
 /* sound.c */
 DRIVER_DISPATCH Control;

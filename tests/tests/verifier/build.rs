@@ -83,7 +83,8 @@ pub fn from_c(name: &str, sources: &[PathBuf], options: &[&str]) -> Result<PathB
 /// `faulty.sys`. It is not optimised, so that each fault stays as it is written.
 pub fn faulty() -> &'static Path {
     static IMAGE: LazyLock<PathBuf> = LazyLock::new(|| {
-        from_c("faulty", &[checkout("tests/c/faulty/faulty.c")], &["-O0"]).unwrap()
+        from_c("faulty", &[checkout("tests/c/faulty/faulty.c")], &["-O0", "-fms-extensions"])
+            .unwrap()
     });
     &IMAGE
 }

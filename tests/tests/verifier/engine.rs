@@ -12,6 +12,9 @@ const COMMAND: u64 = 12;
 const ASSERTED: u64 = 16;
 const READ_MEMORY: u8 = 1;
 const CLEAR_INTERRUPT: u8 = 3;
+const RESET: u8 = 4;
+/// In configuration space.
+const PCI_COMMAND: u16 = 4;
 
 pub struct Engine {
     card: BlankCard,
@@ -53,6 +56,7 @@ impl Function for Engine {
     ) -> Result<(), Violation> {
         match (offset, data[0]) {
             (COMMAND, CLEAR_INTERRUPT) => return self.interrupt(host, false),
+            (COMMAND, RESET) => self.card.config_write(host, PCI_COMMAND, &[0; 2]),
             (COMMAND, command) => self.command = Some(command),
             _ => {}
         }

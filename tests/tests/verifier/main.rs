@@ -8,6 +8,7 @@ mod command;
 mod engine;
 mod loader;
 mod miniport;
+mod programs;
 mod rules;
 mod rust;
 mod shipped;

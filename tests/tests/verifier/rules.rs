@@ -7,7 +7,7 @@ use ribs_sim::{Options, World};
 use ribs_sim_kernel::{DmaMode, Stop};
 use ribs_tests::checkout;
 
-use crate::{build, engine::Engine, install, miniport, printed, storport};
+use crate::{build, engine::Engine, install, miniport, printed, programs, storport};
 
 struct Rule {
     fault: String,
@@ -16,8 +16,8 @@ struct Rule {
     words: String,
 }
 
-/// Those of WDM, of NDIS and of Storport.
-fn rules() -> [Vec<Rule>; 3] {
+/// Those of WDM, of NDIS, of Storport and of serving programs.
+fn rules() -> [Vec<Rule>; 4] {
     let row = |line: &str| {
         let [_, fault, code, words, _] = line.split('|').map(str::trim).collect::<Vec<_>>()[..]
         else {
@@ -29,7 +29,8 @@ fn rules() -> [Vec<Rule>; 3] {
     let manual = fs::read_to_string(checkout("docs/rules.md")).unwrap();
     let (wdm, rest) = manual.split_once("\n## NDIS\n").expect("it has that heading");
     let (ndis, storport) = rest.split_once("\n## Storport\n").expect("it has that heading");
-    [wdm, ndis, storport].map(|part| part.lines().filter_map(row).collect())
+    let (wdm, programs) = wdm.split_once("\n## Programs\n").expect("it has that heading");
+    [wdm, ndis, storport, programs].map(|part| part.lines().filter_map(row).collect())
 }
 
 /// Takes the driver's card through its whole life, twice.
@@ -97,9 +98,17 @@ fn each_rule_of_storport_stops_its_fault() {
 }
 
 #[test]
+fn each_rule_of_serving_programs_stops_its_fault() {
+    trip_all(programs::live, &rules()[3], |fault| format!("faulty.sys!{fault}("));
+}
+
+#[test]
 fn the_manual_lists_every_fault() -> Result<()> {
-    for (folder, rules) in
-        ["tests/c/faulty", "tests/c/miniport", "tests/c/virtual"].into_iter().zip(rules())
+    let [mut wdm, ndis, storport, programs] = rules();
+    wdm.extend(programs);
+    for (folder, rules) in ["tests/c/faulty", "tests/c/miniport", "tests/c/virtual"]
+        .into_iter()
+        .zip([wdm, ndis, storport])
     {
         let mut faults = Vec::new();
         for file in build::files(&checkout(folder), "c")? {
