@@ -110,13 +110,20 @@ impl Driver for Bus {
         service.stop(passive, why);
     }
 
+    /// Paging may have stopped by now, so programs' objects are freed only when it is back.
     fn power_down(&self, passive: &Passive, _: &Stack, (.., programs): &mut Self::Started) {
-        programs.evict(passive);
+        programs.lose(passive);
     }
 
     /// The children get their power back after this. So their drivers find an HCA that works, and
     /// clients that open then hear nothing of its loss.
-    fn power_up(&self, passive: &Passive, _: &Stack, (service, ..): &mut Self::Started) -> Result {
+    fn power_up(
+        &self,
+        passive: &Passive,
+        _: &Stack,
+        (service, _, programs): &mut Self::Started,
+    ) -> Result {
+        programs.reap(passive);
         service.await_hca(passive);
         Ok(())
     }

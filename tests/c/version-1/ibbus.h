@@ -1544,7 +1544,8 @@ typedef UINT32 IB_IOCTL;
 // Gives the IB_USER_OBJECT of a protection domain.
 #define IB_IOCTL_ALLOC_PD 2175852580
 // IB_USER_MEMORY gives IB_USER_REGION: zeroed memory that ibbus maps into the process and
-// registers. It may have any access, and works where DMA is double-buffered.
+// registers. It may have any access, and works where DMA is double-buffered. Never give it to
+// other I/O. Administrators only, unless the setting `UserMappings` is 1.
 #define IB_IOCTL_ALLOCATE 2175852584
 // IB_USER_MEMORY gives IB_USER_REGION: the caller's own memory, locked and registered within
 // the limits of the verb `register_mdl`.
@@ -1678,7 +1679,8 @@ typedef UINT32 IB_USER_EVENT_KIND;
 #define IB_USER_EVENT_KIND_ESTABLISHED 9
 // A connection's last event: a IB_USER_ENDING, and private data.
 #define IB_USER_EVENT_KIND_ENDED 10
-// Events of the channel were dropped, for want of memory or as it was not read. No data.
+// Events of the channel were dropped: with `QUEUE_FULL` only notices and requests, as too
+// much was unread; with `NO_MEMORY`, any. No data.
 #define IB_USER_EVENT_KIND_OVERFLOW 11
 
 // An event, which its data follows.
@@ -1901,7 +1903,7 @@ typedef struct {
     IB_HCA_ATTRIBUTES attributes;
     // The newest that ibbus knows.
     UINT32 version;
-    // The one that was asked for, if the HCA has it; otherwise zero.
+    // The one that was asked for, if the HCA has it and the caller may have mappings; otherwise zero.
     UINT32 queue_format;
     // How many bytes the regions and queues of the caller's process may take on this HCA.
     UINT64 memory_limit;

@@ -200,7 +200,7 @@ impl Neighbours {
         self.accompany(&task, command)
     }
 
-    /// The same for a role that an ordinary user's program plays.
+    /// The same for a role that a program plays.
     fn play_program(
         &mut self,
         role: fn(Adapter, u64) -> Result<Vec<String>>,
@@ -208,7 +208,8 @@ impl Neighbours {
     ) -> Result<String> {
         let (linux_guid, world) = (self.linux_guid, &self.live.surroundings);
         let main = move |system| role(Adapter::open_on(system, 0)?, linux_guid);
-        let (_, task) = world.spawn_program(self.machine, ProcessOptions::default(), main);
+        let options = ProcessOptions { administrator: true, ..ProcessOptions::default() };
+        let (_, task) = world.spawn_program(self.machine, options, main);
         self.accompany(&task, command)
     }
 

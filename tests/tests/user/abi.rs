@@ -5,7 +5,7 @@ use std::{cell::Cell, iter, rc::Rc, time::Duration};
 use anyhow::Result;
 use ibbus::{Status, upper::*, user::*, verbs::*};
 use ribs_sim::Options;
-use ribs_sim_kernel::{ProcessOptions, RegistryValue};
+use ribs_sim_kernel::{CallSite, ProcessOptions, RegistryValue};
 use ribs_wdk_abi::constants;
 use zerocopy::IntoBytes;
 
@@ -177,6 +177,126 @@ fn a_process_has_one_quota_for_all_its_opens() -> Result<()> {
 }
 
 #[test]
+fn by_default_an_ordinary_user_gets_no_mapping_and_works_on_its_own_memory() -> Result<()> {
+    on_both_hcas(|site| {
+        let setting = RegistryValue::dword(0);
+        site.world[site.machine].edit_hardware_key(&site.device, "UserMappings", setting);
+        site.manage(|machine, hca| machine.restart(hca))??;
+        site.wait_for_ports()?;
+        site.run(ADMINISTRATOR, |adapter| connected(&adapter).map(drop))?;
+        site.run(USER, |adapter| {
+            assert!(!adapter.bypasses_kernel());
+            let (pd, mut cq) = (adapter.alloc_pd()?, adapter.create_cq(4)?);
+            assert_eq!(pd.allocate(8, Access::empty()).err(), Some(Status::ACCESS_DENIED.into()));
+            let (qp, mut sends, mut receives) =
+                pd.create_qp(&cq, &cq, &qp_request(QpKind::UD, 2))?;
+            for state in [QpState::INIT, QpState::READY_TO_RECEIVE, QpState::READY_TO_SEND] {
+                qp.modify(&QpChange { state, pkey_index: 0, qkey: 7 })?;
+            }
+            let source = pd.register(pattern(1, 64), Access::empty())?;
+            let sink = pd.register(vec![0; GRH_SIZE + 64], Access::LOCAL_WRITE)?;
+            let room = [sink.segment(0..GRH_SIZE + 64)?];
+            receives.post(&[Receive { id: 0, segments: room[..].into() }]).status.ok()?;
+            let address =
+                &pd.make_address(&AddressVector { port: 2, ..path(&adapter)?.address })?;
+            // The HCA may not read what is mapped for it to write: an IOMMU could stop Windows.
+            let (good, bad) = (CompletionStatus::SUCCESS, CompletionStatus::LOCAL_PROTECTION);
+            for (payload, expected) in [(source.segment(0..64)?, good), (room[0], bad)] {
+                let (payload, qpn, flags) = ([payload], qp.info().number, SendFlags::empty());
+                let segments = payload[..].into();
+                let send = Datagram { id: 0, segments, address, qpn, qkey: 7, flags, immediate: 0 };
+                sends.post_datagrams(&[send]).status.ok()?;
+                assert_eq!(cq.next(SOON)?.map(|it| it.status), Some(expected));
+            }
+            assert_eq!(sink.into_memory().map(|it| it[GRH_SIZE..].to_vec()), Some(pattern(1, 64)));
+            Ok(())
+        })
+    })
+}
+
+#[test]
+fn a_program_cannot_crowd_out_the_kernels_clients() -> Result<()> {
+    let mut site = Site::new(Kind::Card, Options::default())?;
+    let stock = Rc::new(Cell::new(None));
+    let (process, made) =
+        (site.world[site.machine].create_process("a C program", USER), stock.clone());
+    site.manage(|machine, _| {
+        machine.spawn_in(process, "first", move || made.set(Stock::new(1).ok()))
+    })?;
+    site.world.fabric.set_manager(None);
+    let Stock { raw, channel, pd, cq, .. } = stock.get().unwrap();
+    let main = move || {
+        let ask = |timeout_ms, retries| {
+            let patience = Patience { timeout_ms, retries };
+            let request = PathRequest {
+                port: 1,
+                pkey: 0xffff,
+                dgid: [1; 16],
+                patience,
+                ..Default::default()
+            };
+            raw.create(Ioctl::QUERY_PATH, &UserQueryPath { channel, request })
+        };
+        assert_eq!([ask(9, 0), ask(10_001, 0), ask(100, 16)], [Err(Status::INVALID_PARAMETER); 3]);
+        assert_eq!(iter::from_fn(|| ask(10_000, 15).ok()).count(), 64);
+
+        let request = ListenRequest { backlog: 512, ..listening() };
+        assert_eq!(
+            raw.create(Ioctl::LISTEN, &UserListen { channel, request }),
+            Err(Status::QUOTA_EXCEEDED)
+        );
+
+        let wish = UserCreateQp {
+            pd,
+            send_cq: cq,
+            receive_cq: cq,
+            srq: 0,
+            request: qp_request(QpKind::UD, 1),
+        };
+        let attach = |qp| UserAttach { qp, mgid: [0xff; 16], mlid: 0xc001, reserved: [0; _] };
+        let attach =
+            || raw.call::<()>(Ioctl::ATTACH, &attach(raw.create(Ioctl::CREATE_QP, &wish)?));
+        assert_eq!(iter::from_fn(|| attach().ok()).count(), 8);
+
+        for (ioctl, room) in [(Ioctl::WAIT, 513), (Ioctl::READ, 2 << 20)] {
+            let outcome = raw.control(ioctl, channel.as_bytes(), &mut vec![0; room]);
+            assert_eq!(outcome, Err(code(Status::LIMIT_REACHED)));
+        }
+    };
+    let task = site.world[site.machine].spawn_in(process, "main", main);
+    site.world.finish_program(site.machine, process, &task)?;
+    site.world.unload()
+}
+
+#[test]
+fn the_exceptions_of_locking_and_of_mapping_become_errors() -> Result<()> {
+    on_both_hcas(|site| {
+        let is_mapping = |site: &CallSite| site.routine == "MmMapLockedPagesSpecifyCache";
+        let failure = site.world[site.machine].fail_allocation(0).only_where(is_mapping);
+        site.run_raw(USER, || {
+            let raw = Raw::open()?;
+            let pd = raw.create(Ioctl::ALLOC_PD, &())?;
+            let allocate = || raw.call(Ioctl::ALLOCATE, &memory(pd, 0, 8, Access::empty()));
+            assert_eq!(allocate().err(), Some(Status::NO_MEMORY));
+            let UserRegion { memory: view, .. } = allocate()?;
+            let read_only = raw.process.allocate(PAGE as usize, false).addr() as u64;
+            let lock =
+                |address, access| raw.create(Ioctl::REGISTER, &memory(pd, address, 8, access));
+            lock(read_only, Access::empty())?;
+            let refusals = [
+                lock(read_only, Access::LOCAL_WRITE),
+                lock(8, Access::empty()),
+                lock(view, Access::empty()),
+            ];
+            assert_eq!(refusals, [Err(Status::BAD_ADDRESS); 3]);
+            Ok(())
+        })?;
+        assert!(failure.site().is_some());
+        Ok(())
+    })
+}
+
+#[test]
 fn an_object_in_use_is_not_destroyed() -> Result<()> {
     on_both_hcas(|site| {
         site.run_raw(USER, || {
@@ -243,9 +363,8 @@ fn no_reply_has_a_kernel_address() -> Result<()> {
                     let written = stock.raw.control(template.ioctl, &template.input, &mut output);
                     replies.extend(&output[..written.unwrap_or(0).next_multiple_of(8)]);
                 }
-                let mapped = |word: &u64| word % PAGE != 0;
                 let all = replies.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-                words.set(all.filter(mapped).collect());
+                words.set(all.collect());
                 anyhow::Ok(())
             }
         });

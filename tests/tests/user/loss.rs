@@ -70,6 +70,7 @@ fn in_every_way(seeds: u64, test: impl Fn(&mut Site, Way) -> Result<()>) -> Resu
 /// Writes to a peer and checks what arrives, counting the rounds.
 fn transfer(adapter: &Adapter, rounds: &Cell<u64>, limit: u64) -> Result<()> {
     let (_connections, [mut near, far]) = connected(adapter)?;
+    let _listener = adapter.listen(&listening())?;
     let _locked = near.pd.register(vec![0; 100], Access::empty())?;
     while rounds.get() < limit {
         let data = pattern(rounds.get(), 3000);

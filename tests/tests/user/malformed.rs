@@ -431,9 +431,9 @@ fn the_requests_that_are_spoiled_were_in_order_and_cover_every_code() -> Result<
     })
 }
 
-/// Each allocation of each request fails in turn, on a card with its own queues too.
+/// Each place that allocates for a request fails in turn.
 #[test]
-fn a_failed_allocation_fails_one_request_and_leaks_nothing() -> Result<()> {
+fn a_failed_allocation_stops_nothing_and_leaks_nothing() -> Result<()> {
     on_both_hcas(|site| {
         let seen = std::rc::Rc::new(std::cell::RefCell::new(std::collections::HashSet::new()));
         loop {

@@ -36,10 +36,11 @@ pub struct Site {
 }
 
 impl Site {
-    /// With both ports Active, and without IPoIB.
+    /// With both ports Active, without IPoIB, and with mappings for ordinary users.
     pub fn new(kind: Kind, options: Options) -> Result<Self> {
         let mut world = ribs_tests::world(&[Model::Ex], options);
         let machine = world.add_machine("alpha", &packages()[..1]);
+        world[machine].set(&"UserMappings=1".parse()?)?;
         let card = (kind == Kind::Card).then(|| world.plug(machine, 0, |_| ())).transpose()?;
         let device = match &card {
             Some(card) => world.finish(&card.started)?,

@@ -62,7 +62,10 @@ impl<P: Platform> Transaction<'_, P> {
             self.set_mtt(mtt_address, index, page)
         })?;
         let (address, length) = (base + bytes.start, bytes.end - bytes.start);
-        let mpt = Mpt::ZERO.with_pd(pd).with_access(rights(access)?).with_mtt_address(mtt_address);
+        let mut rights = rights(access)?;
+        // What is mapped for writing may not be readable, and a DMA fault can stop Windows.
+        rights.set(Access::LOCAL_READ, !access.contains(verbs::Access::LOCAL_WRITE));
+        let mpt = Mpt::ZERO.with_pd(pd).with_access(rights).with_mtt_address(mtt_address);
         let key = self.create_mpt(mpt.with_start(address).with_length(length))?;
         Ok(RegionInfo { address, length, keys: Keys { local: key, remote: key } })
     }

@@ -1,6 +1,9 @@
 //! A request's buffer: the kernel's one copy of the input, and then the output.
 
-use ibbus::{Result, Status, user::Ioctl};
+use ibbus::{
+    Result, Status,
+    user::{Ioctl, UserObject},
+};
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
 use crate::require;
@@ -22,8 +25,14 @@ pub(crate) fn parse<T: TryFromBytes>(bytes: &[u8]) -> Result<(T, &[u8])> {
 }
 
 impl Call<'_> {
-    pub fn input<T: TryFromBytes>(&self) -> Result<T> {
+    pub(crate) fn input<T: TryFromBytes>(&self) -> Result<T> {
         parse(self.buffer.get(..self.input_length).unwrap_or_default()).map(|(input, _)| input)
+    }
+
+    /// The channel of an [`Ioctl::WAIT`], whose buffer is non-paged for as long as it pends.
+    pub fn awaited(&self) -> Result<u64> {
+        require(self.buffer.len() <= 512, Status::LIMIT_REACHED)?;
+        self.input().map(|UserObject { handle }| handle)
     }
 
     /// Where the output goes, over the input.

@@ -7,7 +7,7 @@ use ibbus::{
 };
 
 use crate::{
-    Host, Resource, Session,
+    Host, Resource, Session, check_patience,
     objects::{Object, Plan, QueuePair},
     require,
 };
@@ -25,7 +25,9 @@ fn plan(channel: u64, qp: u64) -> Plan {
 impl<H: Host> Session<H> {
     pub(crate) fn listen(&mut self, passive: &Passive, wish: &UserListen) -> Result<UserObject> {
         require(wish.request.kind.is_connected(), Status::UNSUPPORTED)?;
-        self.create(passive, Plan::heard_on(Resource::Listener, wish.channel), |session, handle| {
+        let extra = Some(self.charge(Resource::Connection, wish.request.backlog.into())?);
+        let plan = Plan { extra, ..Plan::heard_on(Resource::Listener, wish.channel) };
+        self.create(passive, plan, |session, handle| {
             let listener = session.client.listen(handle, &wish.request)?;
             Ok((Object::Listener { _listener: listener }, UserObject { handle }))
         })
@@ -45,6 +47,7 @@ impl<H: Host> Session<H> {
         wish: &UserConnect,
         private_data: &[u8],
     ) -> Result<UserObject> {
+        check_patience(wish.patience)?;
         self.create(passive, plan(wish.channel, wish.qp), |session, handle| {
             let pair = session.free_qp(wish.qp, wish.path.address.port)?;
             let request = ConnectRequest {

@@ -6,7 +6,7 @@ use ibbus::{
     user::{UserArrival, UserEnding, UserEvent, UserEventKind as Kind, UserIncoming, UserObject},
 };
 use triomphe::Arc;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use crate::{
     Call, Host, Resource, Session,
@@ -43,7 +43,7 @@ impl<H: Host> Handler for Relay<H> {
             return self.0.lose();
         }
         let mut watch = 0;
-        while let Some(next) = self.0.mailbox(|mailbox| mailbox.next_watch(watch)) {
+        while let Some(next) = self.0.mailbox(|mailbox| mailbox.next_watch(watch, event)) {
             watch = next;
             self.tell(watch, Kind::NOTICE, &[event.as_bytes()]);
         }
@@ -108,38 +108,15 @@ impl<H: Host> Session<H> {
         let UserObject { handle: channel } = call.input()?;
         let (head, room) = call.output().split_at_mut_checked(HEAD).ok_or(Status::SHORT_BUFFER)?;
         let size = room.len();
-        while let Some(letter) = self.host.mailbox(|mailbox| mailbox.take(channel, size))? {
-            let Letter { event, mut data, request } = letter;
-            if event.kind == Kind::NOTICE && self.is_foreign(&data) {
-                continue;
-            }
-            if let Some(request) = request {
-                let made = |_: &mut Self, handle| Ok((Object::Request(request), handle));
-                let handle = self.create(passive, Plan::of(Resource::Connection), made)?;
-                // The handle comes first in a `UserIncoming`.
-                _ = handle.write_to_prefix(&mut data);
-            }
-            _ = (event.write_to(head), data.write_to_prefix(room));
-            return Ok(HEAD + data.len());
+        let letter = self.host.mailbox(|mailbox| mailbox.take(channel, size))?;
+        let Some(Letter { event, mut data, request }) = letter else { return Ok(0) };
+        if let Some(request) = request {
+            let made = |_: &mut Self, handle| Ok((Object::Request(request), handle));
+            let handle = self.create(passive, Plan::of(Resource::Connection), made)?;
+            // The handle comes first in a `UserIncoming`.
+            _ = handle.write_to_prefix(&mut data);
         }
-        Ok(0)
-    }
-
-    /// Whether a notice is about another client's queue.
-    fn is_foreign(&self, notice: &[u8]) -> bool {
-        let Ok(Event { kind, subject }) = Event::read_from_bytes(notice) else { return false };
-        let number: fn(&Object<H>) -> Option<u32> = match kind {
-            EventKind::CQ_ERROR => |it| it.cq().ok().map(|cq| cq.info().number),
-            EventKind::SRQ_ERROR | EventKind::SRQ_LIMIT_REACHED => {
-                |it| it.srq().ok().map(|it| it.srq.info().number)
-            }
-            EventKind::QP_ERROR
-            | EventKind::QP_ACCESS_ERROR
-            | EventKind::QP_REQUEST_ERROR
-            | EventKind::COMMUNICATION_ESTABLISHED
-            | EventKind::LAST_WQE_REACHED => |it| it.qp().ok().map(|it| it.qp.info().number),
-            _ => return false,
-        };
-        !self.objects.values().any(|entry| number(&entry.object) == Some(subject))
+        _ = (event.write_to(head), data.write_to_prefix(room));
+        Ok(HEAD + data.len())
     }
 }

@@ -2,7 +2,7 @@
 
 use ibbus::{
     Passive, Result, Status,
-    upper::{Client, GroupRequest, MadRequest},
+    upper::{Client, GroupRequest, MadRequest, Patience},
     user::*,
 };
 use ribs_wire::{
@@ -13,7 +13,7 @@ use ribs_wire::{
 use zerocopy::{FromZeros, IntoBytes, transmute_mut, transmute_ref};
 
 use crate::{
-    Host, Resource, Session, handles,
+    Charge, Host, Resource, Session, check_patience, handles,
     mailbox::Source,
     objects::{Object, Plan},
     require,
@@ -70,24 +70,41 @@ impl<H: Host> Session<H> {
     }
 
     /// Starts a request that ends in one event.
-    fn ask(&self, channel: u64, start: impl FnOnce(&Client, u64) -> Result) -> Result<UserObject> {
-        let handle = handles::ticket();
-        self.host.mailbox(|mailbox| mailbox.add_route(handle, Source::Question, channel))?;
+    fn ask(
+        &self,
+        channel: u64,
+        charge: Option<Charge>,
+        start: impl FnOnce(&Client, u64) -> Result,
+    ) -> Result<UserObject> {
+        let (handle, question) = (handles::ticket(), Source::Question { _charge: charge });
+        self.host.mailbox(|mailbox| mailbox.add_route(handle, question, channel))?;
         start(&self.client, handle)
             .inspect_err(|_| self.host.mailbox(|mailbox| mailbox.forget(handle)))?;
         Ok(UserObject { handle })
     }
 
+    fn admit(&self, patience: Patience) -> Result<Option<Charge>> {
+        check_patience(patience)?;
+        self.charge(Resource::Question, 1).map(Some)
+    }
+
     pub(crate) fn query_path(&self, question: &UserQueryPath) -> Result<UserObject> {
-        self.ask(question.channel, |client, token| client.query_path(token, &question.request))
+        let charge = self.admit(question.request.patience)?;
+        self.ask(question.channel, charge, |client, token| {
+            client.query_path(token, &question.request)
+        })
     }
 
     pub(crate) fn query_group(&self, group: &UserGroup) -> Result<UserObject> {
-        self.ask(group.channel, |client, token| client.query_group(token, &group_request(group)))
+        let charge = self.admit(group.patience)?;
+        self.ask(group.channel, charge, |client, token| {
+            client.query_group(token, &group_request(group))
+        })
     }
 
     pub(crate) fn join(&mut self, passive: &Passive, group: &UserGroup) -> Result<UserObject> {
         let &UserGroup { channel, port, mgid, .. } = group;
+        check_patience(group.patience)?;
         if group.create {
             self.check_qkey(group.like.qkey)?;
         }
@@ -106,7 +123,7 @@ impl<H: Host> Session<H> {
         self.require_administrator()?;
         let &UserMad { channel, address, qpn, patience } = request;
         let request = MadRequest { mad: mad.into(), address, qpn, patience };
-        self.ask(channel, |client, token| client.send_mad(token, &request))
+        self.ask(channel, None, |client, token| client.send_mad(token, &request))
     }
 
     pub(crate) fn serve_class(

@@ -25,6 +25,9 @@ pub trait Host: Send + Sync + Sized + 'static {
     type Flag;
 
     fn is_administrator(&self) -> bool;
+    /// Whether the kernel's memory may be mapped into the process. Its program could have another
+    /// driver lock those pages, and so have them freed while locked.
+    fn may_map(&self) -> bool;
     /// Of the open's process.
     fn account(&self) -> &Arc<Account>;
 

@@ -32,7 +32,12 @@ pub use mailbox::Mailbox;
 pub use quota::{Account, Charge, Resource};
 pub use session::{Session, serve};
 
-use ibbus::{Result, Status};
+use ibbus::{Result, Status, upper::Patience};
+
+/// Keeps a program's requests from crowding the kernel's, on the wire or in the access layer.
+fn check_patience(Patience { timeout_ms, retries }: Patience) -> Result {
+    require((10..=10_000).contains(&timeout_ms) && retries <= 15, Status::INVALID_PARAMETER)
+}
 
 fn require(holds: bool, otherwise: Status) -> Result {
     if holds { Ok(()) } else { Err(otherwise) }

@@ -27,7 +27,7 @@ fn check(request: &UserMemory) -> Result {
 }
 
 fn plan(request: &UserMemory, memory: Charge) -> Plan {
-    Plan { memory: Some(memory), parents: [request.pd, 0, 0, 0], ..Plan::of(Resource::Region) }
+    Plan { extra: Some(memory), parents: [request.pd, 0, 0, 0], ..Plan::of(Resource::Region) }
 }
 
 /// The pages are locked outside the session, as the program can make that take any time.
@@ -41,8 +41,13 @@ pub fn register<H: Host>(
     require(address.checked_add(length).is_some(), Status::BAD_ADDRESS)?;
     let pages = (address % PAGE + length).next_multiple_of(PAGE);
     let memory = Charge::new(host.account(), Resource::Memory, pages)?;
-    let locked =
-        host.lock(passive, address, length as u32, access.contains(Access::LOCAL_WRITE))?;
+    // Locking for writing gives the program its own copy of a shared page now. If a later store did
+    // that, the HCA would go on reading the old one.
+    let lock = |write| host.lock(passive, address, length as u32, write);
+    let locked = match lock(true) {
+        Err(Status::BAD_ADDRESS) if !access.contains(Access::LOCAL_WRITE) => lock(false),
+        locked => locked,
+    }?;
     in_session(host, passive, |session| {
         session.create(passive, plan(request, memory), |session, handle| {
             let (pd, base) = (session.get(pd)?.pd()?, address & !(PAGE - 1));
@@ -71,6 +76,7 @@ impl<H: Host> Session<H> {
         passive: &Passive,
         request: &UserMemory,
     ) -> Result<UserRegion> {
+        require(self.host.may_map(), Status::ACCESS_DENIED)?;
         check(request)?;
         let pages = request.length.next_multiple_of(PAGE);
         let plan = plan(request, self.charge(Resource::Memory, pages)?);

@@ -48,7 +48,7 @@ pub struct QueuePair {
     /// `None` with an SRQ.
     pub receives: Option<ReceiveQueue>,
     pub pd: Pd,
-    pub groups: Vec<(Gid, Charge)>,
+    pub groups: Vec<(Gid, [Charge; 2])>,
 }
 
 /// Defines methods that give an object as one kind.
@@ -79,21 +79,21 @@ pub struct Entry<H: Host> {
     parents: [u64; 5],
     /// How often it is another's parent.
     pub users: u32,
-    _charges: [Charge; 2],
+    _charges: [Option<Charge>; 2],
 }
 
 /// What a new object takes.
 pub struct Plan {
     pub resource: Resource,
-    /// For [`Resource::Memory`], if it takes any.
-    pub memory: Option<Charge>,
+    /// What it takes besides one of `resource`.
+    pub extra: Option<Charge>,
     pub parents: [u64; 4],
     pub channel: Option<(u64, Source)>,
 }
 
 impl Plan {
     pub fn of(resource: Resource) -> Self {
-        Self { resource, memory: None, parents: [0; _], channel: None }
+        Self { resource, extra: None, parents: [0; _], channel: None }
     }
 
     /// For an object that has events.
@@ -138,15 +138,15 @@ impl<H: Host> Session<H> {
     }
 
     #[inline(never)]
-    fn prepare(&mut self, plan: Plan) -> Result<(u64, [u64; 5], [Charge; 2])> {
-        let Plan { resource, memory, parents: [a, b, c, d], channel } = plan;
-        let memory = memory.map_or_else(|| self.charge(Resource::Memory, 0), Ok)?;
-        let charges = [self.charge(resource, 1)?, memory];
+    fn prepare(&mut self, plan: Plan) -> Result<(u64, [u64; 5], [Option<Charge>; 2])> {
+        let Plan { resource, extra, parents: [a, b, c, d], channel } = plan;
+        let charges = [Some(self.charge(resource, 1)?), extra];
         let handle = self.objects.reserve()?;
+        let parents = [a, b, c, d, channel.as_ref().map_or(0, |(channel, _)| *channel)];
         if let Some((channel, kind)) = channel {
             self.host.mailbox(|mailbox| mailbox.add_route(handle, kind, channel))?;
         }
-        Ok((handle, [a, b, c, d, channel.map_or(0, |(channel, _)| channel)], charges))
+        Ok((handle, parents, charges))
     }
 
     #[inline(never)]

@@ -14,6 +14,7 @@ use ibbus::{
 use crate::{
     Charge, Host, Resource, Session,
     events::Relay,
+    mailbox::Queue,
     objects::{Object, Plan, QueuePair, SharedQueue},
     require,
 };
@@ -29,6 +30,10 @@ impl<H: Host> Session<H> {
     fn charge_queues(&self, [first, second]: [u64; 2]) -> Result<Option<Charge>> {
         let bytes = first.saturating_add(second).saturating_add(REGION_PAGE_SIZE.into());
         self.charge(Resource::Memory, bytes).map(Some)
+    }
+
+    fn claim(&self, handle: u64, queue: Queue) -> Result {
+        self.host.mailbox(|mailbox| mailbox.add_queue(handle, queue))
     }
 
     /// Maps a new queue, if the program works on its queues by itself.
@@ -53,7 +58,7 @@ impl<H: Host> Session<H> {
     ) -> Result<UserCq> {
         let &UserCreateCq { channel, depth, .. } = request;
         let memory = self.charge_queues([queue_bytes(depth, 0, 0), 0])?;
-        let plan = Plan { memory, ..Plan::heard_on(Resource::Cq, channel) };
+        let plan = Plan { extra: memory, ..Plan::heard_on(Resource::Cq, channel) };
         self.create(passive, plan, |session, handle| {
             let relay = Relay(session.host.clone());
             let handler = move || relay.completion(handle);
@@ -61,6 +66,7 @@ impl<H: Host> Session<H> {
                 (Some(bypass), Some(context)) => bypass.create_cq(passive, context, depth, handler),
                 _ => session.hca.hca().create_cq(passive, depth, handler),
             }?;
+            session.claim(handle, Queue::Cq(cq.info().number))?;
             let ring = session.share_queue(passive, handle, |bypass| bypass.cq_memory(&cq))?;
             let info = cq.info();
             Ok((Object::Cq(cq), UserCq { handle, info, ring }))
@@ -74,10 +80,11 @@ impl<H: Host> Session<H> {
     ) -> Result<UserSrq> {
         let memory =
             self.charge_queues([queue_bytes(capacity.receives, capacity.segments, 0), 0])?;
-        let plan = Plan { memory, parents: [pd, 0, 0, 0], ..Plan::of(Resource::Srq) };
+        let plan = Plan { extra: memory, parents: [pd, 0, 0, 0], ..Plan::of(Resource::Srq) };
         self.create(passive, plan, |session, handle| {
             let pd = session.get(pd)?.pd()?;
             let (srq, receives) = pd.create_srq(passive, &capacity)?;
+            session.claim(handle, Queue::Srq(srq.info().number))?;
             let ring = session.share_queue(passive, handle, |bypass| bypass.srq_memory(&srq))?;
             let reply = UserSrq { handle, info: srq.info(), reserved: 0, ring };
             Ok((Object::Srq(SharedQueue { srq, receives, pd: pd.clone() }), reply))
@@ -94,8 +101,11 @@ impl<H: Host> Session<H> {
             queue_bytes(sends, send_segments, inline_bytes),
             if srq == 0 { queue_bytes(receives, receive_segments, 0) } else { 0 },
         ])?;
-        let plan =
-            Plan { memory, parents: [pd, send_cq, receive_cq, srq], ..Plan::of(Resource::Qp) };
+        let plan = Plan {
+            extra: memory,
+            parents: [pd, send_cq, receive_cq, srq],
+            ..Plan::of(Resource::Qp)
+        };
         self.create(passive, plan, |session, handle| {
             let pd = session.get(pd)?.pd()?;
             let (send_cq, receive_cq) =
@@ -109,6 +119,7 @@ impl<H: Host> Session<H> {
                     pd.create_qp_with_srq(passive, send_cq, receive_cq, srq, request)?;
                 (qp, sends, None)
             };
+            session.claim(handle, Queue::Qp(qp.info().number))?;
             let rings = session.share_queue(passive, handle, |bypass| bypass.qp_memory(&qp))?;
             let (info, pd, groups) = (qp.info(), pd.clone(), Vec::new());
             let pair = QueuePair { qp, kind, port, sends, receives, pd, groups };
@@ -135,7 +146,9 @@ impl<H: Host> Session<H> {
     }
 
     pub(crate) fn attach(&mut self, passive: &Passive, request: &UserAttach) -> Result {
-        let charge = self.charge(Resource::Group, 1);
+        let place = Resource::place_in(&request.mgid);
+        let charge =
+            self.charge(Resource::Group, 1).and_then(|it| Ok([it, self.charge(place, 1)?]));
         let QueuePair { qp, groups, .. } = self.get_mut(request.qp)?.qp_mut()?;
         let is_new = groups.iter().all(|(mgid, _)| *mgid != request.mgid);
         let charge = is_new.then_some(charge).transpose()?;

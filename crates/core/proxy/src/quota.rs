@@ -5,14 +5,19 @@
 
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use ibbus::{Result, Status};
+use ibbus::{Gid, Result, Status};
 use triomphe::Arc;
+
+/// Groups are told apart by a hash, so two may share their places.
+const BUCKETS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resource {
     Open,
     Channel,
     Watch,
+    /// To the subnet administrator, until it has ended.
+    Question,
     Pd,
     Region,
     Cq,
@@ -21,18 +26,47 @@ pub enum Resource {
     /// A membership, or a QP's attachment.
     Group,
     Listener,
-    /// A connection, or a peer's request for one.
+    /// A connection, a request for one, or room in a listener's backlog.
     Connection,
     Agent,
     /// Bytes that are locked or non-paged.
     Memory,
+    /// Among the few QPs that an HCA can attach to one group.
+    Place(usize),
 }
 
-const RESOURCES: usize = Resource::Memory as usize + 1;
+impl Resource {
+    const COUNT: usize = Self::Place(BUCKETS).row(0).0;
+
+    pub(crate) fn place_in(mgid: &Gid) -> Self {
+        Self::Place(mgid.iter().map(|&byte| usize::from(byte)).sum::<usize>() % BUCKETS)
+    }
+
+    /// Its index in an account, and one process's limit.
+    const fn row(self, memory_limit: u64) -> (usize, u64) {
+        match self {
+            Self::Open => (0, 16),
+            Self::Channel => (1, 2048),
+            Self::Watch => (2, 16),
+            Self::Question => (3, 64),
+            Self::Pd => (4, 256),
+            Self::Region => (5, 4096),
+            Self::Cq => (6, 256),
+            Self::Srq => (7, 32),
+            Self::Qp => (8, 512),
+            Self::Group => (9, 64),
+            Self::Listener => (10, 64),
+            Self::Connection => (11, 512),
+            Self::Agent => (12, 8),
+            Self::Memory => (13, memory_limit),
+            Self::Place(bucket) => (14 + bucket, 8),
+        }
+    }
+}
 
 /// Of a process, or of a group of them.
 pub struct Account {
-    used: [AtomicU64; RESOURCES],
+    used: [AtomicU64; Resource::COUNT],
     memory_limit: u64,
     group: Option<Arc<Account>>,
 }
@@ -48,33 +82,23 @@ impl Account {
     }
 
     fn new(memory_limit: u64, group: Option<Arc<Self>>) -> Result<Arc<Self>> {
-        Arc::try_new(Self { used: Default::default(), memory_limit, group })
+        Arc::try_new(Self { used: [const { AtomicU64::new(0) }; _], memory_limit, group })
             .map_err(|_| Status::NO_MEMORY)
     }
 
     pub fn limit(&self, resource: Resource) -> u64 {
-        let of_one = match resource {
-            Resource::Agent => 8,
-            Resource::Open | Resource::Watch => 16,
-            Resource::Srq => 32,
-            Resource::Group | Resource::Listener => 64,
-            Resource::Pd | Resource::Cq => 256,
-            Resource::Qp | Resource::Connection => 512,
-            Resource::Channel => 2048,
-            Resource::Region => 4096,
-            Resource::Memory => self.memory_limit,
-        };
+        let (_, of_one) = resource.row(self.memory_limit);
         if self.group.is_some() { of_one } else { 2 * of_one }
     }
 
     fn take(&self, resource: Resource, amount: u64) -> bool {
         let more = |used: u64| used.checked_add(amount).filter(|&sum| sum <= self.limit(resource));
-        let used = self.used.get(resource as usize);
+        let used = self.used.get(resource.row(0).0);
         used.is_some_and(|used| used.try_update(Ordering::Relaxed, Ordering::Relaxed, more).is_ok())
     }
 
     fn give_back(&self, resource: Resource, amount: u64) {
-        if let Some(used) = self.used.get(resource as usize) {
+        if let Some(used) = self.used.get(resource.row(0).0) {
             used.fetch_sub(amount, Ordering::Relaxed);
         }
     }

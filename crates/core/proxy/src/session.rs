@@ -3,7 +3,7 @@
 use ibbus::{
     Passive, Result, Status,
     lower::RegisteredHca,
-    upper::{Client, Interface},
+    upper::{Client, Interface, MAX_MAD_SIZE},
     user::*,
     verbs::bypass::{Bypass, Context},
 };
@@ -16,6 +16,9 @@ use crate::{
 
 /// Owns the mappings that belong to no object.
 const OPEN_ITSELF: u64 = 0;
+
+/// The longest MAD, and what comes with it.
+const MAX_BUFFER: usize = MAX_MAD_SIZE + 4096;
 
 /// What an open holds of its HCA.
 pub struct Session<H: Host> {
@@ -31,6 +34,7 @@ pub struct Session<H: Host> {
 
 /// Serves any request but [`Ioctl::WAIT`], and returns the length of its output.
 pub fn serve<H: Host>(host: &Arc<H>, passive: &Passive, call: &mut Call<'_>) -> Result<usize> {
+    require(call.buffer.len() <= MAX_BUFFER, Status::LIMIT_REACHED)?;
     let widen = call.widener();
     match call.code {
         Ioctl::OPEN => call.serve(|it: &UserOpen, _| {
@@ -102,7 +106,8 @@ impl<H: Host> Session<H> {
     #[inline(never)]
     #[expect(unsafe_code, reason = "it maps the doorbells")]
     fn open_context(&mut self, passive: &Passive, format: u32, opened: &mut UserOpened) -> Result {
-        let Some(bypass) = self.bypass.as_ref().filter(|bypass| bypass.format() == format) else {
+        let is_granted = |bypass: &&Bypass| bypass.format() == format && self.host.may_map();
+        let Some(bypass) = self.bypass.as_ref().filter(is_granted) else {
             return Ok(());
         };
         let host = self.host.clone();

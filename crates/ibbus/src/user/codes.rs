@@ -32,7 +32,8 @@ open_enum! {
         /// Gives the [`UserObject`] of a protection domain.
         ALLOC_PD = 0x81b0_e024,
         /// [`UserMemory`] gives [`UserRegion`]: zeroed memory that ibbus maps into the process and
-        /// registers. It may have any access, and works where DMA is double-buffered.
+        /// registers. It may have any access, and works where DMA is double-buffered. Never give it to
+        /// other I/O. Administrators only, unless the setting `UserMappings` is 1.
         ALLOCATE = 0x81b0_e028,
         /// [`UserMemory`] gives [`UserRegion`]: the caller's own memory, locked and registered within
         /// the limits of the verb `register_mdl`.

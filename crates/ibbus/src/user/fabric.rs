@@ -82,7 +82,8 @@ open_enum! {
         ESTABLISHED = 9,
         /// A connection's last event: a [`UserEnding`], and private data.
         ENDED = 10,
-        /// Events of the channel were dropped, for want of memory or as it was not read. No data.
+        /// Events of the channel were dropped: with `QUEUE_FULL` only notices and requests, as too
+        /// much was unread; with `NO_MEMORY`, any. No data.
         OVERFLOW = 11,
     }
 }

@@ -54,7 +54,7 @@ pub struct UserOpened {
     pub attributes: HcaAttributes,
     /// The newest that ibbus knows.
     pub version: u32,
-    /// The one that was asked for, if the HCA has it; otherwise zero.
+    /// The one that was asked for, if the HCA has it and the caller may have mappings; otherwise zero.
     pub queue_format: u32,
     /// How many bytes the regions and queues of the caller's process may take on this HCA.
     pub memory_limit: u64,

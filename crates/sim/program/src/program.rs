@@ -6,7 +6,7 @@ use anyhow::Result;
 use ribs_sim_kernel::{FileHandle, Process, ProcessOptions, Task};
 use ribs_user::{
     Error, Status,
-    system::{File, System, view_at},
+    system::{File, Permit, System, view_at},
 };
 
 use crate::{MachineId, World};
@@ -24,8 +24,10 @@ fn error(status: i32) -> Error {
     }
 }
 
-impl System for Windows {
-    fn open(&self, path: &str) -> ribs_user::Result<Box<dyn File>> {
+#[expect(unsafe_code, reason = "the library trusts the addresses in replies")]
+// SAFETY: the replies are those of the shipped ibbus, in this address space.
+unsafe impl System for Windows {
+    fn open(&self, path: &str, _: Permit) -> ribs_user::Result<Box<dyn File>> {
         let handle = self.0.open(path).map_err(error)?;
         self.0.on_fault(|address| view_at(address).is_some());
         Ok(Box::new(Device(self.0, handle)))

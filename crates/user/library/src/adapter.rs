@@ -13,7 +13,7 @@ use crate::{
     Error, Result, Status,
     channel::Channel,
     open::{Object, Open, parse},
-    system::{self, System},
+    system::{self, Permit, System},
 };
 
 /// An open HCA. It belongs to this process.
@@ -28,7 +28,8 @@ impl Adapter {
 
     #[doc(hidden)]
     pub fn list_on(system: &dyn System) -> Vec<u32> {
-        let is_absent = |number| matches!(system.open(&Open::path(number)), Err(Error::NoAdapter));
+        let is_absent =
+            |number| matches!(system.open(&Open::path(number), Permit(())), Err(Error::NoAdapter));
         (0..USER_MAX_ADAPTERS).filter(|&number| !is_absent(number)).collect()
     }
 
@@ -57,7 +58,8 @@ impl Adapter {
         self.0.opened.administrator
     }
 
-    /// Whether posting and polling make no system call.
+    /// Whether posting and polling make no system call. That takes a card, and either an
+    /// administrator or the HCA's setting `UserMappings`.
     pub fn bypasses_kernel(&self) -> bool {
         self.0.opened.queue_format != 0
     }

@@ -53,8 +53,9 @@ pub enum MadEvent {
         /// The QP that the response goes to.
         qpn: u32,
     },
-    /// Events were dropped, for want of memory or as they were not taken in time.
-    Overflow,
+    /// Events were dropped: with [`Status::QUEUE_FULL`] only requests, as events were not taken in
+    /// time; with [`Status::NO_MEMORY`], any.
+    Overflow(Status),
 }
 
 impl Mads {
@@ -79,8 +80,8 @@ impl Mads {
         loop {
             match self.read(Deadline::NEVER)? {
                 Some(MadEvent::Done { ticket, response }) if ticket == own => return Ok(response?),
-                Some(MadEvent::Overflow) => {
-                    self.early.push_back(MadEvent::Overflow);
+                Some(event @ MadEvent::Overflow(Status::NO_MEMORY)) => {
+                    self.early.push_back(event);
                     return Err(Status::NO_MEMORY.into());
                 }
                 other => self.early.extend(other),
@@ -107,7 +108,7 @@ impl Mads {
                     let (UserArrival { address, qpn }, mad) = parse(&data)?;
                     MadEvent::Request { mad: mad.into(), address, qpn }
                 }
-                UserEventKind::OVERFLOW => MadEvent::Overflow,
+                UserEventKind::OVERFLOW => MadEvent::Overflow(event.status),
                 _ => continue,
             }));
         }

@@ -19,6 +19,9 @@ use ibbus::{
 
 use crate::{Adapter, Result, Status, open::Object, posting, system::View};
 
+/// The most that is written without looking for a revocation.
+const PIECE: usize = 1 << 16;
+
 impl Adapter {
     /// Makes a protection domain.
     pub fn alloc_pd(&self) -> Result<Pd> {
@@ -41,6 +44,9 @@ impl Pd {
 
     /// Makes a region of new, zeroed memory. It may have any access, and works under Driver
     /// Verifier's DMA checks. Its contents go when the HCA is lost.
+    ///
+    /// It is the kernel's memory: never give it to any other I/O. So this needs an administrator,
+    /// or the HCA's setting `UserMappings`.
     pub fn allocate(&self, length: usize, access: Access) -> Result<Region> {
         let mut region = self.region(Ioctl::ALLOCATE, ptr::null_mut(), length, access)?;
         region.view = Some(View::new(region.memory.addr() as u64, length as u64));
@@ -50,7 +56,7 @@ impl Pd {
     /// Makes a region of `memory`, without a copy. [`Region::into_memory`] gives it back.
     ///
     /// Windows maps such memory for one direction: with `LOCAL_WRITE` the HCA only writes it, so it
-    /// must not be a payload, and `REMOTE_READ` or `REMOTE_ATOMIC` then fail with
+    /// cannot be a payload, and `REMOTE_READ` or `REMOTE_ATOMIC` then fail with
     /// [`Status::UNSUPPORTED`]. Where DMA is double-buffered, this fails with
     /// [`Status::WOULD_BOUNCE`]. [`Self::allocate`] has neither limit.
     pub fn register(&self, memory: Vec<u8>, access: Access) -> Result<Region> {
@@ -134,8 +140,11 @@ impl Region {
     /// Stores `data` at `offset`.
     pub fn write(&mut self, offset: usize, data: &[u8]) -> ibbus::Result {
         let target = self.span(offset, data.len())?;
-        // SAFETY: the span is inside the region.
-        unsafe { ptr::copy(data.as_ptr(), target, data.len()) };
+        for (index, piece) in data.chunks(PIECE).enumerate() {
+            self.span(0, 0)?;
+            // SAFETY: the span is inside the region.
+            unsafe { ptr::copy(piece.as_ptr(), target.add(index * PIECE), piece.len()) };
+        }
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
 use crate::{
     Result, Status,
-    system::{File, System},
+    system::{File, Permit, System},
 };
 
 pub struct Open {
@@ -36,7 +36,7 @@ impl Open {
     }
 
     pub fn new(system: Arc<dyn System>, number: u32) -> Result<Self> {
-        let file = system.open(&Self::path(number))?;
+        let file = system.open(&Self::path(number), Permit(()))?;
         let (opened, lost) = Default::default();
         let mut open = Self { system, file, number, opened, lost };
         let lost = ptr::from_ref(&*open.lost).expose_provenance() as u64;

@@ -5,7 +5,7 @@ mod open;
 use alloc::vec::Vec;
 
 use ibbus::Status;
-use ribs_proxy::Account;
+use ribs_proxy::{Account, Host};
 use ribs_wdm::{
     DeviceObject, Mutex, Number, Passive, Result, info,
     pnp::Stack,
@@ -28,6 +28,8 @@ struct Gate {
     sweeps: Arc<Sweeps>,
     /// It is locked while a setting is read and written back.
     pdo: Mutex<DeviceObject>,
+    /// Whether ordinary users, too, may have the kernel's memory mapped.
+    maps_for_all: bool,
     /// Of all ordinary users' processes, and of all administrators'.
     groups: [Arc<Account>; 2],
     /// Those that have not ended; `None` once the HCA is stopping.
@@ -42,12 +44,13 @@ impl Programs {
         socket: &Arc<Socket>,
         sweeps: &Arc<Sweeps>,
     ) -> Result<Self> {
-        let mut limit = Number::new("UserMemoryLimit", 1..=1 << 20, 256);
-        let bytes = u64::from(limit.read(&stack.settings(passive)?)?) << 20;
+        let key = stack.settings(passive)?;
+        let bytes = u64::from(Number::new("UserMemoryLimit", 1..=1 << 20, 256).read(&key)?) << 20;
         let gate = shared(Gate {
             socket: socket.clone(),
             sweeps: sweeps.clone(),
             pdo: Mutex::new(stack.pdo())?,
+            maps_for_all: Number::new("UserMappings", 0..=1, 0).read(&key)? == 1,
             groups: [Account::for_group(bytes)?, Account::for_group(bytes)?],
             opens: Mutex::new(Some(Vec::new()))?,
         })?;
@@ -56,16 +59,24 @@ impl Programs {
         Ok(Self { gate, device })
     }
 
-    /// Takes the HCA away from every open, without waiting for any program.
-    pub fn evict(&self, passive: &Passive) {
-        self.gate.opens.lock(passive).iter().flatten().for_each(|open| open.evict(passive));
+    /// Fails every open's requests from now on. It touches no pageable memory.
+    pub fn lose(&self, passive: &Passive) {
+        self.gate.opens.lock(passive).iter().flatten().for_each(|open| open.lose());
+    }
+
+    /// Frees what the opens that were lost still hold.
+    pub fn reap(&self, passive: &Passive) {
+        self.gate.opens.lock(passive).iter().flatten().for_each(|open| open.reap(passive));
     }
 
     /// Afterwards no program uses the HCA.
     pub fn stop(self, passive: &Passive) {
         drop(self.device);
         let mut opens = self.gate.opens.lock(passive);
-        opens.take().iter().flatten().for_each(|open| open.evict(passive));
+        for open in opens.take().iter().flatten() {
+            open.lose();
+            open.reap(passive);
+        }
     }
 }
 
@@ -79,6 +90,8 @@ impl Server for Door {
         let (Self(gate), [users, administrators]) = (self, &self.0.groups);
         let mut opens = gate.opens.lock(passive);
         let opens = opens.as_mut().ok_or(Status::LOST)?;
+        // After a reset of the card, an idle program must not keep a service from its successor.
+        opens.iter().for_each(|open| open.reap(passive));
         let account = match opens.iter().find_map(|open| open.account_of(&caller)) {
             Some(account) => account,
             None if caller.is_administrator => Account::for_process(administrators)?,

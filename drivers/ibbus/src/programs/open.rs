@@ -11,7 +11,7 @@ use ibbus::{
     Result, Status,
     lower::RegisteredHca,
     upper::Interface,
-    user::{Ioctl, USER_ERROR_BASE, UserObject, UserPartitions},
+    user::{Ioctl, USER_ERROR_BASE, UserPartitions},
 };
 use ribs_proxy::{Account, Call, Charge, Host, Mailbox, Mappable, Resource, Session, partitions};
 use ribs_wdm::{
@@ -103,10 +103,11 @@ impl Open {
         is_same.then(|| self.account.clone())
     }
 
-    /// Waits only for the request that the session is serving.
-    pub fn evict(&self, passive: &Passive) {
-        self.lose();
-        Session::end(&mut self.session.lock(passive), passive);
+    /// Frees what a lost open still holds. It waits only for the request that is being served.
+    pub fn reap(&self, passive: &Passive) {
+        if self.mailbox(|mailbox| mailbox.is_closed()) {
+            Session::end(&mut self.session.lock(passive), passive);
+        }
     }
 
     /// The request is queued before the channel is looked at, so that no event falls between.
@@ -129,8 +130,8 @@ impl user::Open for Open {
             buffer: request.buffer(),
         };
         let written = match call.code {
-            Ioctl::WAIT => match call.input() {
-                Ok(UserObject { handle }) => return this.wait(handle, request),
+            Ioctl::WAIT => match call.awaited() {
+                Ok(channel) => return this.wait(channel, request),
                 Err(status) => Err(status),
             },
             _ => ribs_proxy::serve(this, passive, &mut call),
@@ -164,6 +165,10 @@ impl Host for Open {
 
     fn is_administrator(&self) -> bool {
         self.caller.is_administrator
+    }
+
+    fn may_map(&self) -> bool {
+        self.caller.is_administrator || self.gate.maps_for_all
     }
 
     fn account(&self) -> &Arc<Account> {

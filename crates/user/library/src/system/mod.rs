@@ -1,5 +1,7 @@
 //! What the library needs from Windows. The simulator has its own. This may change in any release.
 
+#![expect(unsafe_code, reason = "the library trusts the addresses in replies")]
+
 #[cfg(windows)]
 mod windows;
 
@@ -13,10 +15,16 @@ use std::{
 
 use crate::Result;
 
-pub trait System: Send + Sync {
+/// Keeps other code from sending IOCTLs, by which it could have any memory written.
+pub struct Permit(pub(crate) ());
+
+/// # Safety
+///
+/// Its files give ibbus's own replies, and are not used for anything else.
+pub unsafe trait System: Send + Sync {
     /// Fails with [`Error::NoAdapter`](crate::Error::NoAdapter) if there is no such device. From
     /// then on, an access that faults in a [`view_at`] is repeated until it works.
-    fn open(&self, path: &str) -> Result<Box<dyn File>>;
+    fn open(&self, path: &str, _: Permit) -> Result<Box<dyn File>>;
     /// A monotonic clock.
     fn now(&self) -> Duration;
     fn sleep(&self, duration: Duration);
@@ -42,8 +50,9 @@ pub fn native() -> Arc<dyn System> {
 
 struct Native;
 
-impl System for Native {
-    fn open(&self, path: &str) -> Result<Box<dyn File>> {
+// SAFETY: it opens the real devices.
+unsafe impl System for Native {
+    fn open(&self, path: &str, _: Permit) -> Result<Box<dyn File>> {
         cfg_select! {
             windows => { windows::open(path) }
             _ => {

@@ -1,7 +1,5 @@
 //! Control devices on Windows.
 
-#![expect(unsafe_code, reason = "calls of Windows")]
-
 use std::{
     fs::OpenOptions,
     io, mem,

@@ -52,18 +52,20 @@ impl Locked {
     /// Locks memory of the current process, which must have a file that has not ended. A bad address
     /// gives `STATUS_ACCESS_VIOLATION`, or whatever else the probe raises. Memory in a
     /// [`View`](super::View) is refused with `STATUS_ACCESS_DENIED`.
-    pub fn new(passive: &Passive, address: u64, length: u32, write: bool) -> Result<Self> {
+    pub fn new(_: &Passive, address: u64, length: u32, write: bool) -> Result<Self> {
         if length == 0 {
             return Err(INVALID_PARAMETER);
         }
         let end = address.checked_add(length.into()).ok_or(NtStatus(STATUS_ACCESS_VIOLATION))?;
-        let process = file::current_owner().ok_or(ACCESS_DENIED)?;
+        // A lock on a view's pages could outlast them. No lock of ours is held over the probe, which
+        // a program can make take any time, so this catches only mistakes.
+        if file::current_owner().is_none_or(|process| process.has_view_in(address..end)) {
+            return Err(ACCESS_DENIED);
+        }
         let mdl = OwnedMdl::describing(address as *mut c_void, length)?;
         let operation = if write { IoWriteAccess } else { IoReadAccess };
-        process.outside_views(passive, address..end, || {
-            // SAFETY: the token proves the IRQL, and in this mode the kernel checks the addresses.
-            nt::check(unsafe { RibsTryProbeAndLock(mdl.as_ptr(), UserMode, operation) })
-        })?;
+        // SAFETY: the token proves the IRQL, and in this mode the kernel checks the addresses.
+        nt::check(unsafe { RibsTryProbeAndLock(mdl.as_ptr(), UserMode, operation) })?;
         Ok(Self(mdl))
     }
 

@@ -12,8 +12,7 @@ use wdk_sys::{
     },
 };
 
-use super::ACCESS_DENIED;
-use crate::{Mutex, Passive, Result, SpinLock, nt, shared, sync::CriticalRegion};
+use crate::{Passive, Result, SpinLock, nt, shared, sync::CriticalRegion};
 
 ribs_wdk_abi::assert_layout!(KAPC_STATE {});
 
@@ -24,8 +23,6 @@ pub struct Process(Arc<Referenced>);
 struct Referenced {
     object: *mut c_void,
     id: usize,
-    /// Held while pages are locked or a view is made, so that neither overtakes the other.
-    turn: Mutex<()>,
     views: SpinLock<Vec<Range<u64>>>,
 }
 
@@ -51,14 +48,13 @@ pub(super) fn current() -> usize {
 impl Process {
     /// References the current process. Its files must share one value, as that knows the views.
     pub(super) fn reference_current() -> Result<Self> {
-        let (turn, views) = (Mutex::new(())?, SpinLock::default());
         // SAFETY: the current process is alive.
         let (object, id) = unsafe {
             let object = IoGetCurrentProcess();
             ObfReferenceObject(object.cast());
             (object.cast(), PsGetProcessId(object).addr())
         };
-        shared(Referenced { object, id, turn, views }).map(Self)
+        shared(Referenced { object, id, views: SpinLock::default() }).map(Self)
     }
 
     /// The process ID, which no other process has while this value lives.
@@ -87,34 +83,16 @@ impl Process {
         }
     }
 
-    /// Runs `lock` unless `range` touches a view. A lock on a view's pages would keep them in the
-    /// program's reach after they have gone back to the pool.
-    pub(super) fn outside_views(
-        &self,
-        passive: &Passive,
-        range: Range<u64>,
-        lock: impl FnOnce() -> Result,
-    ) -> Result {
-        let _turn = self.0.turn.lock(passive);
+    /// Whether `range` touches a view.
+    pub(super) fn has_view_in(&self, range: Range<u64>) -> bool {
         let touches = |view: &Range<u64>| view.start < range.end && range.start < view.end;
-        if self.0.views.with(|views| views.iter().any(touches)) {
-            return Err(ACCESS_DENIED);
-        }
-        lock()
+        self.0.views.with(|views| views.iter().any(touches))
     }
 
-    /// Runs `map`, which gives the address of a new view of `length` bytes.
-    pub(super) fn add_view(
-        &self,
-        passive: &Passive,
-        length: u64,
-        map: impl FnOnce() -> Result<u64>,
-    ) -> Result<u64> {
-        let _turn = self.0.turn.lock(passive);
-        self.0.views.with(|views| views.try_reserve(1).map_err(|_| nt::NO_MEMORY))?;
-        let address = map()?;
-        self.0.views.with(|views| views.push(address..address + length));
-        Ok(address)
+    pub(super) fn add_view(&self, view: Range<u64>) -> Result {
+        self.0.views.with(|views| {
+            views.try_reserve(1).map_err(|_| nt::NO_MEMORY).map(|()| views.push(view))
+        })
     }
 
     /// Forgets a view that has been unmapped. A newer one may have its address already.

@@ -62,7 +62,8 @@ impl View {
     ///
     /// # Safety
     /// The pages are of a common buffer or non-paged pool, hold nothing that the program may not read
-    /// or change, and stay allocated until the view is revoked or dropped.
+    /// or change, and stay allocated until the view is revoked or dropped. The program is trusted not
+    /// to have another driver keep them locked past that.
     pub unsafe fn of_memory(
         passive: &Passive,
         process: &Process,
@@ -95,25 +96,19 @@ impl View {
         Self::map(passive, process, mdl, length, MmNonCached)
     }
 
-    fn map(
-        passive: &Passive,
-        process: &Process,
-        mdl: OwnedMdl,
-        length: u32,
-        cache: i32,
-    ) -> Result<Self> {
+    fn map(_: &Passive, process: &Process, mdl: OwnedMdl, length: u32, cache: i32) -> Result<Self> {
         if !process.is_current() {
             return Err(INVALID_PARAMETER);
         }
-        let address = process.add_view(passive, length.into(), || {
-            let (priority, mut address) = (NormalPagePriority | MdlMappingNoExecute, 0);
-            // SAFETY: the token proves the IRQL, and the MDL's pages are resident.
-            nt::check(unsafe {
-                RibsTryMap(mdl.as_ptr(), UserMode, cache, priority, &mut address)
-            })?;
-            if address == 0 { Err(nt::NO_MEMORY) } else { Ok(address) }
-        })?;
-        Ok(Self { process: process.clone(), address, length, backing: Backing::Shared(mdl) })
+        let (priority, mut address) = (NormalPagePriority | MdlMappingNoExecute, 0);
+        // SAFETY: the token proves the IRQL, and the MDL's pages are resident.
+        nt::check(unsafe { RibsTryMap(mdl.as_ptr(), UserMode, cache, priority, &mut address) })?;
+        if address == 0 {
+            return Err(nt::NO_MEMORY);
+        }
+        let view =
+            Self { process: process.clone(), address, length, backing: Backing::Shared(mdl) };
+        process.add_view(address..address + u64::from(length)).map(|()| view)
     }
 
     /// Where the program finds it.
