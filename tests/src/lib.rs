@@ -66,9 +66,8 @@ pub fn traced(world: &World, source: &str, words: &[&str]) -> bool {
 
 /// The lines in the event log from services whose names start with `source`.
 pub fn logged(machine: &Machine, source: &str) -> Vec<String> {
-    let entries = machine.event_log().into_iter().filter(|entry| entry.source.starts_with(source));
-    let text: String = entries.map(|entry| entry.strings.concat() + "\n").collect();
-    text.replace("…\n…", "").lines().map(String::from).collect()
+    let lines = machine.logged_lines().into_iter();
+    lines.filter(|(service, _)| service.starts_with(source)).map(|(_, text)| text).collect()
 }
 
 /// Two machines on one switch: `alpha` with the two-port card, `beta` with the one-port card.

@@ -14,10 +14,11 @@ use ribs_infinihost::{
 };
 use ribs_sim::Options;
 use ribs_sim_hca::{CommandFault, Config, Faults, Model};
-use ribs_sim_kernel::{DeviceError, Machine, Task};
+use ribs_sim_kernel::Machine;
 use ribs_tests::{client::Lab, logged};
 
-use self::bench::{ALPHA, BETA, Bench, MINUTE, SECOND};
+use self::bench::{Bench, MINUTE, SECOND};
+use crate::rig::{Action, Kind};
 
 type Inject = fn(&mut Faults);
 
@@ -101,8 +102,8 @@ fn a_failed_card_is_reset_and_its_clients_reconnect() -> Result<()> {
             "interrupts have stopped: the card queued an event, but",
         ),
     ];
-    for (seed, messages, settings) in [(0, 2, &[][..]), (1, 0, &["CmEnabled=1"])] {
-        let mut bench = Bench::new(ALPHA, seed, messages, settings)?;
+    for (seed, messages, settings) in [(0, 2, &[][..]), (2, 0, &["CmEnabled=1"])] {
+        let mut bench = Bench::new(Kind::Ex, seed, messages, settings)?;
         for (fault, takes_command, cause) in cases {
             bench.run_with_traffic(SECOND / 10, |_| false)?;
             bench.probe().inject(fault);
@@ -118,7 +119,7 @@ fn a_failed_card_is_reset_and_its_clients_reconnect() -> Result<()> {
             assert!(matches!(&log[..], [line] if line.starts_with(&expected)), "{cause}: {log:#?}");
         }
         // A peer rejects the first request from a QP whose number it still knows.
-        let mut log = logged(bench.machine(), "");
+        let mut log = bench.rig.logged();
         log.retain(|line| !line.ends_with("rejected the request"));
         assert_eq!(log.len(), cases.len(), "another driver repeats a failure: {log:#?}");
         bench.unload()?;
@@ -129,7 +130,7 @@ fn a_failed_card_is_reset_and_its_clients_reconnect() -> Result<()> {
 #[test]
 fn late_commands_and_lost_or_spurious_interrupts_cost_no_reset() -> Result<()> {
     for (messages, delivery) in [(2, "MSI-X message"), (0, "INTx")] {
-        let mut bench = Bench::new(ALPHA, 2, messages, &[])?;
+        let mut bench = Bench::new(Kind::Ex, 2, messages, &[])?;
         let probe = bench.probe();
         probe.inject(|faults| faults.spurious_interrupts = 200);
         probe.inject(|faults| faults.nth_command = Some((0, CommandFault::Stall(4 * SECOND))));
@@ -158,7 +159,7 @@ fn late_commands_and_lost_or_spurious_interrupts_cost_no_reset() -> Result<()> {
 #[test]
 fn a_card_that_is_late_from_its_reset_gets_its_configuration_back() -> Result<()> {
     for messages in [0, 2] {
-        let mut bench = Bench::new(BETA, 7, messages, &[])?;
+        let mut bench = Bench::new(Kind::Lx, 7, messages, &[])?;
         bench.probe().inject(|faults| faults.slow_reset = 15 * SECOND);
         bench.probe().inject(CATASTROPHE);
         bench.recover()?;
@@ -185,7 +186,7 @@ fn nonsense_of_every_kind_ends_in_a_reset() -> Result<()> {
         "an event of an unknown port",
         "the end of a command that was never given",
     ];
-    let mut bench = Bench::new(BETA, 3, 2, &["CmEnabled=1"])?;
+    let mut bench = Bench::new(Kind::Lx, 3, 2, &["CmEnabled=1"])?;
     for seed in 0..100 {
         let Some(of_cq) = unseen.first().map(|it| it.starts_with("a completion")) else { break };
         bench.run_for(MINUTE)?;
@@ -196,7 +197,7 @@ fn nonsense_of_every_kind_ends_in_a_reset() -> Result<()> {
         bench.run_with_traffic(SECOND, |_| false)?;
         if probe.counters().resets == resets {
             // Such a send is reported as a plain one.
-            let trace = bench.pair.world.trace.since(0);
+            let trace = bench.rig.world.trace.since(0);
             let note = trace.iter().rfind(|entry| entry.text.contains("nonsensical")).unwrap();
             assert!(note.text.ends_with("opcode"), "{note}");
             continue;
@@ -213,14 +214,14 @@ fn nonsense_of_every_kind_ends_in_a_reset() -> Result<()> {
 
 #[test]
 fn a_second_failure_during_recovery_is_survived() -> Result<()> {
-    let mut bench = Bench::new(BETA, 4, 2, &[])?;
+    let mut bench = Bench::new(Kind::Lx, 4, 2, &[])?;
     let probe = bench.probe();
     let count = |opcode| probe.counters().commands[&opcode];
     // While commands are polled, and in the midst of the self-test.
     for opcode in [Opcode::INIT_HCA, Opcode::SW2HW_CQ] {
         let before = count(opcode);
         probe.inject(CATASTROPHE);
-        bench.pair.world.wait_for("the command", MINUTE, |_| count(opcode) > before)?;
+        bench.rig.world.wait_for("the command", MINUTE, |_| count(opcode) > before)?;
         probe.inject(|faults| faults.silent_catastrophe = Some(CatastrophicKind::DDR_DATA));
         bench.recover()?;
         let second = "cannot restart the card: the card reported a catastrophic DDR data error";
@@ -231,7 +232,7 @@ fn a_second_failure_during_recovery_is_survived() -> Result<()> {
 
 #[test]
 fn attempts_back_off_and_end_until_the_next_resume() -> Result<()> {
-    let mut bench = Bench::new(BETA, 5, 2, &[])?;
+    let mut bench = Bench::new(Kind::Lx, 5, 2, &[])?;
     let probe = bench.probe();
     let attempts = || probe.counters().commands[&Opcode::INIT_HCA] - 1;
     probe.inject(|faults| faults.failing_command = Some((Opcode::INIT_HCA, REFUSED)));
@@ -256,14 +257,13 @@ fn attempts_back_off_and_end_until_the_next_resume() -> Result<()> {
 
 #[test]
 fn recovery_gives_way_to_a_stop_a_sleep_or_a_removal_at_any_moment() -> Result<()> {
-    type Action = fn(&Machine, &str) -> Task<Result<(), DeviceError>>;
     let restart: Action = Machine::restart;
     let actions = [restart, |machine, _| machine.sleep(), Machine::surprise_remove];
     // Before the loss is known, in each reset, while the firmware starts, and in a command that hangs.
     let moments = [0, 500, 1500, 2050, 10_000];
     for (kind, action) in actions.into_iter().enumerate() {
         for (seed, moment) in (0..).zip(moments) {
-            let mut bench = Bench::new(BETA, seed, seed as u16 % 3, &[])?;
+            let mut bench = Bench::new(Kind::Lx, seed, seed as u16 % 3, &[])?;
             // A client keeps its objects over a sleep, but not over the others.
             if kind != 1 {
                 bench.detach()?;
@@ -272,8 +272,8 @@ fn recovery_gives_way_to_a_stop_a_sleep_or_a_removal_at_any_moment() -> Result<(
             probe.inject(CATASTROPHE);
             probe.inject(|it| it.nth_command = (moment > 5000).then_some((9, CommandFault::Hang)));
             bench.run_with_traffic(Duration::from_millis(moment), |_| false)?;
-            let (start, task) = (bench.now(), action(bench.machine(), bench.device()));
-            bench.pair.world.finish(&task)??;
+            let start = bench.now();
+            bench.rig.act(action, 0)?;
             // A card that is pulled out while it is being reset is given 10 s to come back.
             assert!(bench.now() - start < if kind == 2 { 12 * SECOND } else { 5 * SECOND });
             if kind == 1 {

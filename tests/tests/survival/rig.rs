@@ -4,9 +4,9 @@ use std::{rc::Rc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use ribs_package::Package;
-use ribs_sim::{MachineId, Options, StackId, World};
+use ribs_sim::{Card, MachineId, Options, StackId, World};
 use ribs_sim_hca::Model;
-use ribs_sim_kernel::{DeviceError, DeviceState, DmaMode, Machine, Task};
+use ribs_sim_kernel::{DeviceError, DeviceState, DmaMode, Machine, Sent, Task};
 use ribs_tests::{ADDRESSES, logged, packages, traced, world};
 
 use crate::client::Client;
@@ -46,6 +46,8 @@ pub struct Rig {
     pub kind: Kind,
     /// The machine under test.
     pub alpha: MachineId,
+    /// The latest to be plugged into it.
+    pub card: Option<Card>,
     pub client: Rc<Client>,
     /// The adapters that talk to each other. The first is alpha's.
     ends: [(MachineId, &'static str); 2],
@@ -75,7 +77,15 @@ impl Rig {
                 .try_for_each(|&(machine, _)| anyhow::Ok(world[machine].set(&setting.parse()?)?))?;
         }
         let stacks = [0, 1].map(|end| world.bind(ends[end].0, ends[end].1, ADDRESSES[end]));
-        Ok(Self { client: Client::attach(&world[alpha]), world, kind, alpha, ends, stacks })
+        Ok(Self {
+            client: Client::attach(&world[alpha]),
+            card: None,
+            world,
+            kind,
+            alpha,
+            ends,
+            stacks,
+        })
     }
 
     pub fn alpha(&self) -> &Machine {
@@ -86,17 +96,22 @@ impl Rig {
     pub fn plug(&mut self) -> Result<()> {
         match self.kind {
             Kind::Soft => _ = self.alpha().add_device(r"root\ribs_soft"),
-            _ => _ = self.world.plug(self.alpha, 0, |_| ())?,
+            _ => self.card = Some(self.world.plug(self.alpha, 0, |_| ())?),
         }
         Ok(())
     }
 
-    /// Gives each machine its HCA, and runs until all is well.
-    pub fn start(&mut self) -> Result<()> {
+    /// Gives each machine its HCA.
+    pub fn plug_all(&mut self) -> Result<()> {
         if self.kind != Kind::Soft {
             self.world.plug(self.ends[1].0, 1, |_| ())?;
         }
-        self.plug().and_then(|()| self.check())
+        self.plug()
+    }
+
+    /// Gives each machine its HCA, and runs until all is well.
+    pub fn start(&mut self) -> Result<()> {
+        self.plug_all().and_then(|()| self.check())
     }
 
     /// The instance path of the HCA, which is device 0, or of a port's child.
@@ -145,16 +160,22 @@ impl Rig {
         Ok(self.run(|alpha| action(alpha, &device))??)
     }
 
-    /// Runs `body` while both adapters are sending to each other. Every send must come back.
-    pub fn under_load<T>(&mut self, body: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let adapters = self.ends.map(|(machine, name)| self.world[machine].adapter(name).unwrap());
-        let mut sent = Vec::new();
+    /// Has each adapter send so many frames to the other, if both are there.
+    pub fn send_both_ways(&self, count: usize) -> Option<Vec<Sent>> {
+        let [ours, theirs] = self.ends.map(|(machine, name)| self.world[machine].adapter(name));
+        let (adapters, mut sent) = ([ours?, theirs?], Vec::new());
         for (from, to) in [(0, 1), (1, 0)] {
             let (source, target) = (ADDRESSES[from].octets(), ADDRESSES[to].octets());
             let ip = [[0x45, 0, 0, 20], [0; 4], [1, 253, 0, 0], source, target].concat();
             let frame = [&adapters[to].mac()[..], &adapters[from].mac(), &[8, 0], &ip].concat();
-            sent.extend(adapters[from].send(vec![frame; 200]));
+            sent.extend(adapters[from].send(vec![frame; count]));
         }
+        Some(sent)
+    }
+
+    /// Runs `body` while both adapters are sending to each other. Every send must come back.
+    pub fn under_load<T>(&mut self, body: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let sent = self.send_both_ways(200).context("an adapter is missing")?;
         let outcome = body(self)?;
         let are_back = |_: &mut _| sent.iter().all(|send| send.status().is_some());
         self.world.wait_for("every send to complete", LIMIT, are_back).map(|()| outcome)

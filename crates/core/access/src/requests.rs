@@ -235,7 +235,7 @@ impl Requests {
             return Err(Status::BUSY);
         }
         self.table.try_reserve(1)?;
-        self.table.push(trybox::or_drop(request).map_err(|_| Status::NO_MEMORY)?);
+        self.table.push(ibbus::boxed(request)?);
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! Two machines that talk IP, one of which has a client and a card that is made to fail.
+//! A [`Rig`] whose card is made to fail, with a client that the test drives step by step.
 
 use std::{cell::RefCell, mem::ManuallyDrop, rc::Rc, time::Duration};
 
@@ -7,18 +7,16 @@ use ibbus::{
     EventKind, Status,
     verbs::{CompletionStatus, QpKind},
 };
-use ribs_sim::{Options, StackId};
 use ribs_sim_hca::Probe;
-use ribs_sim_kernel::{DmaMode, Kernel, Machine};
+use ribs_sim_kernel::Kernel;
 use ribs_tests::{
-    ADDRESSES, Pair,
+    ADDRESSES,
     client::{Peer, Port, completions},
-    logged, packages,
+    logged,
 };
 
-/// Has the card with two ports.
-pub const ALPHA: usize = 0;
-pub const BETA: usize = 1;
+use crate::rig::{Kind, Rig};
+
 pub const SECOND: Duration = Duration::from_secs(1);
 /// In this time a driver earns an entry in the event log, and a run of failures ends.
 pub const MINUTE: Duration = Duration::from_secs(60);
@@ -55,9 +53,7 @@ impl Client {
 }
 
 pub struct Bench {
-    pub pair: Pair,
-    stacks: [StackId; 2],
-    victim: usize,
+    pub rig: Rig,
     /// Only a thread of the machine may drop it, even if the test fails.
     client: Rc<RefCell<ManuallyDrop<Option<Client>>>>,
     /// How many of mthca's lines [`Self::news`] has returned.
@@ -65,59 +61,42 @@ pub struct Bench {
 }
 
 impl Bench {
-    /// Odd seeds bounce DMA. The victim's card is granted up to `messages`.
-    pub fn new(victim: usize, seed: u64, messages: u16, settings: &[&str]) -> Result<Self> {
-        let dma = [DmaMode::Remapped, DmaMode::Bounced][seed as usize % 2];
-        let options = Options { seed, dma, ..Options::default() };
-        let mut pair = Pair::started(options, packages(), |world, machines| {
-            world[machines[victim]].limit_messages(messages);
-            for (machine, setting) in
-                machines.iter().flat_map(|it| settings.iter().map(move |s| (it, s)))
-            {
-                world[*machine].set(&setting.parse().unwrap()).unwrap();
-            }
-        })?;
-        let stacks = pair.bind();
-        let mut bench = Self { pair, stacks, victim, client: Rc::default(), seen: 0 };
+    /// The card is granted up to `messages`. The rig's own client stays idle.
+    pub fn new(kind: Kind, seed: u64, messages: u16, settings: &[&str]) -> Result<Self> {
+        let mut rig = Rig::new(kind, seed, settings)?;
+        rig.alpha().limit_messages(messages);
+        rig.client.is_held.set(true);
+        rig.plug_all()?;
+        let mut bench = Self { rig, client: Rc::default(), seen: 0 };
         bench.assert_pings()?;
         bench.attach().map(|()| bench)
     }
 
-    pub fn machine(&self) -> &Machine {
-        &self.pair.world[self.pair.machines[self.victim]]
-    }
-
-    pub fn device(&self) -> &str {
-        &self.pair.devices[self.victim]
-    }
-
     pub fn probe(&self) -> Probe {
-        self.pair.cards[self.victim].probe.clone()
+        self.rig.card.as_ref().expect("the HCA is a card").probe.clone()
     }
 
     pub fn now(&self) -> Duration {
-        self.pair.world.clock.now()
+        self.rig.world.clock.now()
     }
 
     pub fn run_for(&mut self, time: Duration) -> Result<()> {
-        self.pair.world.run_for(time)
+        self.rig.world.run_for(time)
     }
 
     pub fn sleep(&mut self) -> Result<()> {
-        let task = self.machine().sleep();
-        Ok(self.pair.world.finish(&task)??)
+        Ok(self.rig.run(|alpha| alpha.sleep())??)
     }
 
     pub fn wake(&mut self) -> Result<()> {
-        let task = self.machine().wake();
-        self.pair.world.finish(&task)
+        self.rig.run(|alpha| alpha.wake())
     }
 
     /// What mthca has put in the event log since the last call. No driver has blamed the cable.
     pub fn news(&mut self) -> Vec<String> {
-        let all = logged(self.machine(), "");
+        let all = self.rig.logged();
         assert!(!all.iter().any(|line| line.contains("cable")), "{all:#?}");
-        let lines = logged(self.machine(), "RibsMthca").split_off(self.seen);
+        let lines = logged(self.rig.alpha(), "RibsMthca").split_off(self.seen);
         self.seen += lines.len();
         lines
     }
@@ -127,8 +106,7 @@ impl Bench {
         body: impl FnOnce(&Kernel, &mut Option<Client>) -> Result<T> + 'static,
     ) -> Result<T> {
         let client = self.client.clone();
-        let task = self.machine().spawn("client", move |k| body(k, &mut client.borrow_mut()));
-        self.pair.world.finish(&task)?
+        self.rig.run(|alpha| alpha.spawn("client", move |k| body(k, &mut client.borrow_mut())))?
     }
 
     pub fn with_client<T: 'static>(
@@ -162,16 +140,7 @@ impl Bench {
     ) -> Result<()> {
         let end = self.now() + limit;
         loop {
-            let adapters =
-                self.pair.machines.map(|machine| self.pair.world[machine].adapter("ib0"));
-            if let [Some(alpha), Some(beta)] = &adapters {
-                for (from, to, side) in [(alpha, beta, ALPHA), (beta, alpha, BETA)] {
-                    let [source, destination] = [side, 1 - side].map(|it| ADDRESSES[it].octets());
-                    let ip = [[0x45, 0, 0, 20], [0; 4], [1, 253, 0, 0], source, destination];
-                    let frame = [&to.mac()[..], &from.mac(), &[8, 0], ip.as_flattened()].concat();
-                    from.send(vec![frame; 4]);
-                }
-            }
+            self.rig.send_both_ways(4);
             self.run_for((end - self.now()).min(SECOND / 4))?;
             if done(self) || self.now() >= end {
                 return Ok(());
@@ -181,11 +150,12 @@ impl Bench {
 
     /// Each machine gets an answer to a ping of `size` bytes, if not to its first.
     pub fn assert_pings_of(&mut self, size: usize) -> Result<()> {
-        for side in [ALPHA, BETA] {
+        for side in [0, 1] {
             let end = self.now() + MINUTE;
             loop {
-                self.pair.wait_for_links()?;
-                if self.pair.world.ping(self.stacks[side], ADDRESSES[1 - side], size)?.is_some() {
+                self.rig.await_links_or(|| false)?;
+                if self.rig.world.ping(self.rig.stacks[side], ADDRESSES[1 - side], size)?.is_some()
+                {
                     break;
                 }
                 ensure!(self.now() < end, "{} does not answer", ADDRESSES[1 - side]);
@@ -221,6 +191,6 @@ impl Bench {
 
     pub fn unload(mut self) -> Result<()> {
         self.detach()?;
-        self.pair.world.unload()
+        self.rig.world.unload()
     }
 }

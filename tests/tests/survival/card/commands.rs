@@ -15,13 +15,14 @@ use ibbus::{
 };
 use ribs_infinihost::cmd::Opcode;
 use ribs_sim_hca::CommandFault;
-use ribs_sim_kernel::Kernel;
+use ribs_sim_kernel::{Kernel, Machine};
 use ribs_tests::client::{Peer, Port, completions, passive};
 
 use super::{
     REFUSED,
-    bench::{BETA, Bench, MINUTE, SECOND},
+    bench::{Bench, MINUTE, SECOND},
 };
+use crate::rig::Kind;
 
 const TRANSITIONS: [Opcode; 3] = [Opcode::RST2INIT_QP, Opcode::INIT2RTR_QP, Opcode::RTR2RTS_QP];
 
@@ -59,22 +60,19 @@ const OF_START_UP: [Opcode; 5] =
 
 #[test]
 fn each_command_of_start_up_may_fail() -> Result<()> {
-    let mut bench = Bench::new(BETA, 0, 2, &[])?;
+    let mut bench = Bench::new(Kind::Lx, 0, 2, &[])?;
     bench.detach()?;
-    let disable = |bench: &mut Bench| {
-        let task = bench.machine().disable(bench.device());
-        Ok(bench.pair.world.finish(&task)??)
-    };
+    let disable = |bench: &mut Bench| bench.rig.act(Machine::disable, 0);
     disable(&mut bench)?;
     let start = |bench: &mut Bench| {
-        let task = bench.machine().enable(bench.device());
-        match bench.pair.world.finish(&task)? {
+        let device = bench.rig.device(0);
+        match bench.rig.run(|alpha| alpha.enable(&device))? {
             Ok(()) => bench.assert_pings(),
             Err(_) => Ok(()),
         }
     };
     sweep(&mut bench, &OF_START_UP, start, |bench, _, _| {
-        if bench.machine().adapter("ib0").is_some() { disable(bench) } else { Ok(()) }
+        if bench.rig.alpha().adapter("ib0").is_some() { disable(bench) } else { Ok(()) }
     })?;
     bench.assert_pings()?;
     bench.unload()
@@ -82,7 +80,7 @@ fn each_command_of_start_up_may_fail() -> Result<()> {
 
 #[test]
 fn each_command_of_resume_may_fail() -> Result<()> {
-    let mut bench = Bench::new(BETA, 1, 2, &[])?;
+    let mut bench = Bench::new(Kind::Lx, 1, 2, &[])?;
     bench.sleep()?;
     let resume = |bench: &mut Bench| {
         bench.run_for(MINUTE)?;
@@ -95,7 +93,7 @@ fn each_command_of_resume_may_fail() -> Result<()> {
 
 #[test]
 fn each_command_of_a_connection_in_ipoib_may_fail() -> Result<()> {
-    let mut bench = Bench::new(BETA, 2, 2, &["CmEnabled=1"])?;
+    let mut bench = Bench::new(Kind::Lx, 2, 2, &["CmEnabled=1"])?;
     let end_connections = |bench: &mut Bench| bench.run_for(5 * MINUTE / 2);
     end_connections(&mut bench)?;
     let connect = |bench: &mut Bench| {
@@ -114,7 +112,7 @@ fn each_command_of_a_connection_in_ipoib_may_fail() -> Result<()> {
 
 #[test]
 fn each_command_of_a_connection_through_the_cm_may_fail() -> Result<()> {
-    let mut bench = Bench::new(BETA, 3, 2, &[])?;
+    let mut bench = Bench::new(Kind::Lx, 3, 2, &[])?;
     let try_to_connect = |bench: &mut Bench| {
         bench.run_with_traffic(Duration::ZERO, |_| false)?;
         bench.with_client(|k, client| Ok(converse(k, &client.port))).map(drop)

@@ -64,6 +64,24 @@ impl Machine {
     pub fn event_log(&self) -> Vec<EventLogEntry> {
         self.kernel.diagnostics.event_log.entries.borrow().clone()
     }
+
+    /// The source and text of each line in that log. A long line goes on in its source's next entry,
+    /// with an ellipsis on both sides of the cut.
+    pub fn logged_lines(&self) -> Vec<(String, String)> {
+        let mut lines = Vec::<(String, String)>::new();
+        for EventLogEntry { source, strings, .. } in self.event_log() {
+            let text = strings.concat();
+            match (lines.iter_mut().rfind(|(other, _)| *other == source), text.strip_prefix('…'))
+            {
+                (Some((_, line)), Some(rest)) if line.ends_with('…') => {
+                    line.pop();
+                    line.push_str(rest);
+                }
+                _ => lines.push((source, text)),
+            }
+        }
+        lines
+    }
 }
 
 pub(super) fn IoAllocateErrorLogEntry(k: &Kernel, object: usize, size: u8) -> *mut u8 {

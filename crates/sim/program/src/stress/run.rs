@@ -227,13 +227,8 @@ impl Run {
             let is_shortage = |it: &&Step| it.machine == host && it.fault.class == Class::Shortage;
             let shortages = self.plan.rounds.iter().flatten().filter(is_shortage).count();
             let (machine, mut counts) = (self.site.machine(host), BTreeMap::new());
-            let log = self.site.event_log(host);
-            // A long line goes on in the next entry.
-            let lines = log[*logged..].chunk_by(|_, next| next.strings.concat().starts_with('…'));
-            for line in lines {
-                let text: String = line.iter().map(|entry| entry.strings.concat()).collect();
-                *counts.entry((&line[0].source, text.replace("……", " "))).or_insert(0) += 1;
-            }
+            let log = self.site.logged_lines(host);
+            log[*logged..].iter().for_each(|line| *counts.entry(line).or_insert(0) += 1);
             for ((source, text), count) in counts {
                 let name = machine.name();
                 let omitted =

@@ -8,7 +8,7 @@ use ribs_package::Package;
 use ribs_sim_base::Topic;
 use ribs_sim_fabric::{ManagerConfig, Topology, Verdict};
 use ribs_sim_hca::Model;
-use ribs_sim_kernel::{EventLogEntry, Machine, Setting, Task};
+use ribs_sim_kernel::{Machine, Setting, Task};
 use ribs_wire::{Guid, mad::Class};
 
 use super::{
@@ -60,7 +60,7 @@ pub(super) struct Host {
     /// How many CQEs and EQEs this round has spoilt.
     pub nonsense: usize,
     /// What earlier boots have put into the event log.
-    old_log: Vec<EventLogEntry>,
+    old_log: Vec<(String, String)>,
 }
 
 impl Site {
@@ -147,8 +147,8 @@ impl Site {
         self.hosts[host].card.as_ref().expect("the plan has checked that there is a card")
     }
 
-    pub fn event_log(&self, host: usize) -> Vec<EventLogEntry> {
-        [self.hosts[host].old_log.clone(), self.machine(host).event_log()].concat()
+    pub fn logged_lines(&self, host: usize) -> Vec<(String, String)> {
+        [self.hosts[host].old_log.clone(), self.machine(host).logged_lines()].concat()
     }
 
     /// Starts a machine that has shut down.
@@ -156,7 +156,7 @@ impl Site {
         let Host { plan, machine, .. } = self.hosts[host];
         self.workloads.iter().for_each(|workload| workload.leave(machine));
         self.run_for(LEAVING_TIME)?;
-        self.hosts[host].old_log = self.event_log(host);
+        self.hosts[host].old_log = self.logged_lines(host);
         self.world[machine].boot();
         plan.card.inspect(|card| self.world[machine].limit_messages(card.messages));
         self.workloads.iter().for_each(|workload| workload.come_back(&self.world, machine));
