@@ -5,8 +5,8 @@ use core::time::Duration;
 use ibbus::{
     Passive, Result, Status,
     verbs::{
-        Access, Arm, Completion, CompletionStatus, Cq, DmaBuffer, Hca, MemoryRegion, Pd, Qp,
-        QpCapacity, QpKind, QpRequest, ReceiveQueue, SendQueue, Work,
+        Access, Arm, Completion, CompletionStatus, Cq, DmaBuffer, Hca, MemoryRegion, Operation, Pd,
+        Qp, QpCapacity, QpKind, QpRequest, ReceiveQueue, Segment, SendQueue, SendRequest, Work,
     },
 };
 use ribs_srp::{Fault, Initiator, MAX_IU, MAX_REPLIES};
@@ -30,6 +30,9 @@ pub struct Channel {
     /// Sends complete in order, so their buffers are a ring.
     next_send: usize,
     sending: usize,
+    is_severed: bool,
+    /// A completion has shown that the QP is in Error.
+    has_failed: bool,
 }
 
 impl Channel {
@@ -46,9 +49,10 @@ impl Channel {
         let size = depth * (RECEIVE_SIZE + MAX_IU);
         let buffer = hca.alloc_dma(passive, size)?;
         let region = pd.register(passive, &buffer, 0..size, Access::LOCAL_WRITE)?;
-        let cq = hca.create_cq(passive, 2 * depth as u32, move || dpc.queue())?;
+        let cq = hca.create_cq(passive, 2 * depth as u32 + 1, move || dpc.queue())?;
         let capacity = QpCapacity {
-            sends: depth as u32,
+            // One is kept for `sever`.
+            sends: depth as u32 + 1,
             receives: depth as u32,
             send_segments: 1,
             receive_segments: 1,
@@ -56,7 +60,22 @@ impl Channel {
         };
         let request = QpRequest { kind: QpKind::RC, port, capacity };
         let (qp, sends, receives) = pd.create_qp(passive, &cq, &cq, &request)?;
-        Ok((qp, Self { sends, receives, cq, region, buffer, depth, next_send: 0, sending: 0 }))
+        let (next_send, sending, is_severed, has_failed) = Default::default();
+        Ok((
+            qp,
+            Self {
+                sends,
+                receives,
+                cq,
+                region,
+                buffer,
+                depth,
+                next_send,
+                sending,
+                is_severed,
+                has_failed,
+            },
+        ))
     }
 
     /// A target may send as soon as it has accepted, so this comes before the request.
@@ -85,6 +104,26 @@ impl Channel {
         self.next_send = (self.next_send + 1) % self.depth;
         self.sending += 1;
         Ok(())
+    }
+
+    /// Takes the QP to Error without a command to the HCA, which would block: a send from beyond its
+    /// region fails, once the earlier sends have completed.
+    #[expect(unsafe_code, reason = "no span lies outside its region")]
+    pub fn sever(&mut self) {
+        if core::mem::replace(&mut self.is_severed, true) {
+            return;
+        }
+        let region = self.region.info();
+        let address = region.address.wrapping_add(region.length);
+        let beyond = [Segment { address, length: 1, key: region.keys.local }];
+        // SAFETY: the HCA refuses the segment, and so reads no memory.
+        let posted = unsafe { self.sends.post(&[SendRequest::new(0, Operation::SEND, &beyond)]) };
+        self.sending += usize::from(posted.status == Status::SUCCESS);
+    }
+
+    /// Whether it has been severed, and the HCA has stopped serving the target.
+    pub fn is_cut_off(&self) -> bool {
+        self.is_severed && self.has_failed
     }
 
     /// Takes a batch of completions. If there is none, it says so and the CQ is armed.
@@ -116,6 +155,7 @@ impl Channel {
             self.sending = self.sending.checked_sub(1).ok_or(Status::DEVICE_ERROR)?;
         }
         if completion.status != CompletionStatus::SUCCESS {
+            self.has_failed = true;
             return Err(Fault::Completion(completion.status));
         }
         if is_receive {

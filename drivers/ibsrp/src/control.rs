@@ -82,9 +82,12 @@ impl Control {
         let mailbox = mailbox.clone();
         let site = Site { client, edge, mailbox, controller, io_class, initiator, depth, hold };
         let mut this = boxed(Self { links, unused, unit, site, overflowed: false })?;
-        for (&extension, target) in roll.iter().flatten().zip(targets) {
+        for (&(extension, in_doubt), target) in roll.iter().flatten().zip(targets) {
             this.add_link(extension)?;
-            target.with(|initiator, _, now| initiator.expect(now));
+            target.with(|initiator, _, now| {
+                initiator.inherit(in_doubt);
+                initiator.expect(now);
+            });
         }
         Ok(this)
     }
@@ -115,7 +118,12 @@ impl Control {
             }
         }
         self.close(passive);
-        let roll = array::from_fn(|id| self.links.get(id).map(|link| link.extension));
+        self.hand_over(&mailbox);
+    }
+
+    #[inline(never)]
+    fn hand_over(self: Box<Self>, mailbox: &Mailbox) {
+        let roll = array::from_fn(|id| self.links.get(id).map(|it| (it.extension, it.in_doubt())));
         drop(self);
         mailbox.stopped(roll);
     }

@@ -40,9 +40,15 @@ struct Slot {
     /// A bit for each of those that has been given keys.
     live: u8,
     mapping: Mapping,
-    /// How many callbacks are still to come.
-    awaited: Arc<AtomicU32>,
+    awaited: Arc<Awaited>,
     stage: Stage,
+}
+
+/// How many callbacks are still to come.
+#[derive(Default)]
+struct Awaited {
+    map: AtomicU32,
+    revocations: AtomicU32,
 }
 
 const TABLE_FMR: usize = MAX_PIECES;
@@ -88,7 +94,7 @@ impl Lender {
             Stage::Mapped => {}
             Stage::Lent(loan) => return Poll::Ready(Ok(loan)),
         }
-        ready!(slot.callbacks());
+        ready!(arrived(&slot.awaited.map));
 
         let [whole, piece] = &mut self.segments;
         // SAFETY: the map has succeeded.
@@ -115,31 +121,45 @@ impl Lender {
     }
 
     /// See [`ribs_srp::Transport::revoke`].
-    pub fn revoke(&mut self, index: usize) -> Poll<()> {
+    ///
+    /// # Safety
+    /// If `is_cut_off`, the domain has no QP that works. Nor does it get one, or lend again, while
+    /// [`Self::is_revoking`].
+    pub unsafe fn revoke(&mut self, index: usize, is_cut_off: bool) -> Poll<()> {
         let Some(slot) = self.slots.get_mut(index) else { return Poll::Ready(()) };
         for (bit, fmr) in slot.fmrs.iter_mut().enumerate() {
             if slot.live & 1 << bit != 0 {
-                _ = expecting(&slot.awaited, || fmr.revoke());
+                _ = expecting(&slot.awaited.revocations, || fmr.revoke());
             }
         }
         slot.live = 0;
-        ready!(slot.callbacks());
+        ready!(arrived(&slot.awaited.map));
+        if !is_cut_off {
+            ready!(arrived(&slot.awaited.revocations));
+        }
         if !matches!(slot.stage, Stage::Free) {
-            // SAFETY: the map has succeeded, and no key to its segments works any more.
+            // SAFETY: the map has succeeded, and its keys are dead, or no QP is left to use them.
             unsafe { slot.mapping.unmap() };
             slot.stage = Stage::Free;
         }
         Poll::Ready(())
     }
+
+    /// Whether a key that has been taken back may still work.
+    pub fn is_revoking(&self) -> bool {
+        self.slots.iter().any(|slot| arrived(&slot.awaited.revocations).is_pending())
+    }
 }
 
 impl Slot {
     fn new(passive: &Passive, hca: &Hca, pd: &Pd, dpc: &Arc<Dpc>) -> Result<Self> {
-        let awaited = Arc::try_new(AtomicU32::new(0)).map_err(|_| Status::NO_MEMORY)?;
-        let (count, dpc) = (awaited.clone(), dpc.clone());
-        let callback = move || {
-            count.fetch_sub(1, Ordering::AcqRel);
-            dpc.queue();
+        let awaited = Arc::try_new(Awaited::default()).map_err(|_| Status::NO_MEMORY)?;
+        let callback = |count: fn(&Awaited) -> &AtomicU32| {
+            let (awaited, dpc) = (awaited.clone(), dpc.clone());
+            move || {
+                count(&awaited).fetch_sub(1, Ordering::AcqRel);
+                dpc.queue();
+            }
         };
         let mut fmrs = room(2 * MAX_PIECES + 1)?;
         for index in 0..=2 * MAX_PIECES {
@@ -148,9 +168,10 @@ impl Slot {
                 ..=TABLE_FMR => Access::REMOTE_READ,
                 _ => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
             };
-            fmrs.push(pd.create_fmr(passive, pages, access, callback.clone())?);
+            fmrs.push(pd.create_fmr(passive, pages, access, callback(|it| &it.revocations))?);
         }
-        let mapping = hca.create_mapping(passive, MAX_TRANSFER, MAX_SEGMENTS, callback)?;
+        let mapping =
+            hca.create_mapping(passive, MAX_TRANSFER, MAX_SEGMENTS, callback(|it| &it.map))?;
         Ok(Self { fmrs, live: 0, mapping, awaited, stage: Stage::Free })
     }
 
@@ -158,7 +179,7 @@ impl Slot {
         let (mdl, offset) = srb.buffer().ok_or(Status::INVALID_PARAMETER)?;
         // SAFETY: nothing is mapped, and the request is not completed before `revoke` is ready.
         let map = || unsafe { self.mapping.map(mdl, offset, length, direction) };
-        if let Poll::Ready(result) = expecting(&self.awaited, map) {
+        if let Poll::Ready(result) = expecting(&self.awaited.map, map) {
             result?;
         }
         self.stage = Stage::Mapped;
@@ -173,10 +194,10 @@ impl Slot {
         let descriptor = Descriptor::ZERO.with_address(region.address).with_key(region.keys.remote);
         Ok(descriptor.with_length(region.length as u32))
     }
+}
 
-    fn callbacks(&self) -> Poll<()> {
-        if self.awaited.load(Ordering::Acquire) == 0 { Poll::Ready(()) } else { Poll::Pending }
-    }
+fn arrived(awaited: &AtomicU32) -> Poll<()> {
+    if awaited.load(Ordering::Acquire) == 0 { Poll::Ready(()) } else { Poll::Pending }
 }
 
 /// Counts the callback of a verb that pends, which may come before the verb returns.

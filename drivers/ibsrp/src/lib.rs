@@ -15,6 +15,7 @@ mod lender;
 mod link;
 mod mailbox;
 mod miniport;
+mod pauses;
 mod target;
 
 ribs_wdm::driver!(name: "ibsrp", tag: b"Rsrp", entry: ribs_storport::register::<miniport::Srp>);

@@ -1,14 +1,14 @@
 //! The way to one target: finding a path, logging in, and beginning again when the channel ends.
 
 use alloc::vec::Vec;
-use core::{mem, time::Duration};
+use core::{mem, task::Poll, time::Duration};
 
 use ibbus::{
     Status,
     upper::{ConnectRequest, Connection, IoService, Offer, Path, PathRequest, Patience},
     verbs::{Access, Pd, QpChange, QpKind, QpState},
 };
-use ribs_srp::{Dialer, Fault, Initiator, login};
+use ribs_srp::{Dialer, Fault, Initiator, Luns, login};
 use ribs_wdm::{Dpc, Passive, info, shared, time, warn};
 use ribs_wire::{Gid, srp::PortId};
 use triomphe::Arc;
@@ -25,6 +25,8 @@ const RETRY_COUNT: u8 = 7;
 
 enum Phase {
     Resting,
+    /// The connection has ended, and the data path has yet to give its channel up.
+    Retiring,
     Resolving {
         token: u64,
     },
@@ -103,12 +105,22 @@ impl Link {
         if news.restored || news.port_active {
             self.dialer.hurry();
         }
-        if self.stale && self.target.with(|it, _, _| it.is_lending()) == Some(false) {
+        if matches!(self.phase, Phase::Retiring) {
+            self.retire();
+        }
+        if self.stale && matches!(self.phase, Phase::Resting) {
             drop(self.target.with(|_, wire, _| wire.lender.take()));
             (self.pd, self.stale) = (None, false);
         }
         let attempt = self.may_dial().then(|| self.dialer.next_attempt());
         self.target.with(|initiator, _, _| initiator.deadline())?.into_iter().chain(attempt).min()
+    }
+
+    #[inline(never)]
+    fn retire(&mut self) {
+        if let Some(Poll::Ready(_channel)) = self.target.with(|it, wire, _| wire.retire(it)) {
+            self.phase = Phase::Resting;
+        }
     }
 
     fn may_dial(&self) -> bool {
@@ -118,7 +130,7 @@ impl Link {
     fn heed(&mut self, news: &News) -> Result<(), Fault> {
         self.stale |= news.lost;
         match self.phase {
-            Phase::Resting => Ok(()),
+            Phase::Resting | Phase::Retiring => Ok(()),
             _ if news.lost => Err(Status::LOST.into()),
             _ if self.way.is_some_and(|way| news.went_down(way.port)) => {
                 Err(Status::PORT_NOT_ACTIVE.into())
@@ -133,7 +145,7 @@ impl Link {
             Phase::Resting if self.may_dial() && self.dialer.next_attempt() <= time::now() => {
                 self.resolve(site).map_err(no_path)
             }
-            Phase::Resting => Ok(()),
+            Phase::Resting | Phase::Retiring => Ok(()),
             Phase::Resolving { token } => match letter.path {
                 Some(path) => Ok(self.log_in(passive, site, token, &path.map_err(no_path)?)?),
                 None => Ok(()),
@@ -232,13 +244,9 @@ impl Link {
 
     #[inline(never)]
     fn fail(&mut self, site: &Site, fault: Fault) {
-        let channel = self.target.with(|initiator, wire, now| {
-            initiator.lose(now, fault);
-            wire.channel.take()
-        });
-        let phase = mem::replace(&mut self.phase, Phase::Resting);
-        let was_online = matches!(phase, Phase::Online { .. });
-        drop((phase, channel));
+        self.target.with(|initiator, _, now| initiator.lose(now, fault));
+        let was_online = matches!(self.phase, Phase::Online { .. });
+        self.phase = if was_online { Phase::Retiring } else { Phase::Resting };
         let (target, initiator) = (self.port_id(site), site.initiator);
         if !self.dialer.failed(time::now(), fault, self.ways.len()) {
             return;
@@ -253,6 +261,10 @@ impl Link {
 
     fn port_id(&self, site: &Site) -> PortId {
         PortId::new(site.io_class, self.extension, site.controller)
+    }
+
+    pub fn in_doubt(&self) -> Luns {
+        self.target.with(|initiator, _, _| initiator.in_doubt()).unwrap_or_default()
     }
 
     pub fn log_out(&self) {

@@ -6,15 +6,15 @@ use ibbus::{
     Event, EventKind, Result,
     upper::{ConnectionEvent, Handler, Path},
 };
-use ribs_srp::{Fault, login};
+use ribs_srp::{Fault, Luns, login};
 use ribs_storport::{Srb, SrbStatus};
 use ribs_wdm::{SpinLock, shared};
 use triomphe::Arc;
 
 use crate::miniport::MAX_TARGETS;
 
-/// The identifier extension of the target that has each SCSI ID.
-pub type Roll = [Option<u64>; MAX_TARGETS];
+/// For each SCSI ID, its target's identifier extension and the units that are owed a reset.
+pub type Roll = [Option<(u64, Luns)>; MAX_TARGETS];
 
 pub struct Mailbox {
     contents: SpinLock<Contents>,

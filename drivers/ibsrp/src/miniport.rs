@@ -5,13 +5,16 @@ use alloc::{boxed::Box, vec::Vec};
 use ibbus::{Status, verbs::Direction};
 use ribs_srp::{CAPACITY, Command, MAX_TRANSFER, Outcome, Request, Scope, Transfer};
 use ribs_storport::{Adapter, Data, Function, Limits, Miniport, Order, Srb, SrbStatus};
-use ribs_wdm::{DeviceObject, NtStatus, Passive, Result, Thread, shared};
+use ribs_wdm::{DeviceObject, NtStatus, Passive, Result, Thread, shared, time};
 use ribs_wire::srp::TaskAttribute;
 use triomphe::Arc;
 
 use crate::{control::Control, mailbox::Mailbox, target::Target};
 
 pub const MAX_TARGETS: usize = 16;
+/// A bus reset looks at its requests this often, in microseconds, for up to a tenth of a second.
+const RESET_STALL: u32 = 50;
+const RESET_POLLS: u32 = 100_000 / RESET_STALL;
 
 pub struct Srp {
     /// By their SCSI IDs.
@@ -40,8 +43,8 @@ impl Miniport for Srp {
         let mailbox = Mailbox::new()?;
         let mut targets = Vec::new();
         targets.try_reserve_exact(MAX_TARGETS).map_err(|_| NtStatus::from(Status::NO_MEMORY))?;
-        for _ in 0..MAX_TARGETS {
-            targets.push(shared(Target::new(adapter, mailbox.wake.clone()))?);
+        for id in 0..MAX_TARGETS as u8 {
+            targets.push(shared(Target::new(adapter, id, mailbox.wake.clone()))?);
         }
         let control = Control::new(passive, pdo, &mailbox, &targets, &roll)?;
         let thread = Thread::spawn(passive, move |passive| control.run(passive))?;
@@ -72,10 +75,19 @@ impl Miniport for Srp {
         }
     }
 
-    /// A request whose buffer is lent cannot be completed here, as revoking a key takes a command to
-    /// the HCA. It follows shortly.
+    /// Revoking a key takes a command to the HCA, which cannot be waited for here, so the channels
+    /// are cut off instead. If one cannot be, its requests stay: the HCA could reach their buffers.
     fn reset_bus(&self) -> bool {
-        self.targets.iter().filter(|target| !target.reset()).count() == 0
+        self.targets.iter().for_each(|target| target.reset());
+        for _ in 0..RESET_POLLS {
+            let mut busy = self.targets.iter().filter(|target| !target.is_idle()).peekable();
+            if busy.peek().is_none() {
+                return true;
+            }
+            busy.for_each(|target| _ = target.service());
+            time::stall(RESET_STALL);
+        }
+        false
     }
 }
 
@@ -123,7 +135,9 @@ impl Io {
             Outcome::NoSuchTask => SrbStatus::AbortFailed,
             Outcome::Interrupted | Outcome::Unsent(Status::LOST) => SrbStatus::BusReset,
             Outcome::Unreachable => SrbStatus::SelectionTimeout,
-            Outcome::Unsent(Status::NO_MEMORY | Status::QUEUE_FULL) => SrbStatus::Busy,
+            Outcome::Deferred | Outcome::Unsent(Status::NO_MEMORY | Status::QUEUE_FULL) => {
+                SrbStatus::Busy
+            }
             Outcome::Refused | Outcome::Unsent(_) => SrbStatus::InvalidRequest,
         };
         self.0.complete(status);

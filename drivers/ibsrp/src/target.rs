@@ -5,9 +5,10 @@ use core::{task::Poll, time::Duration};
 use ibbus::Status;
 use ribs_srp::{Initiator, Loan, Outcome, Transfer, Transport};
 use ribs_storport::Adapter;
-use ribs_wdm::{Event, Next, SpinLock, time};
+use ribs_wdm::{Dispatch, Event, Next, SpinLock, time, warn};
+use ribs_wire::srp::ResponseCode;
 
-use crate::{channel::Channel, lender::Lender, miniport::Io};
+use crate::{channel::Channel, lender::Lender, miniport::Io, pauses::Pauses};
 
 /// The batches of completions that one run of the DPC takes.
 const BATCHES: usize = 16;
@@ -15,15 +16,17 @@ const BATCHES: usize = 16;
 pub struct Target {
     state: SpinLock<State>,
     pub adapter: Adapter,
+    /// Its SCSI ID.
+    id: u8,
     /// The adapter's thread.
     wake: Event,
 }
 
-#[derive(Default)]
 struct State {
     /// From when a service has been given this SCSI ID.
     initiator: Option<Initiator<Io>>,
     wire: Wire,
+    pauses: Pauses,
     /// Somebody is completing requests, outside the lock. Only one does, which keeps their order.
     completing: bool,
 }
@@ -35,13 +38,27 @@ pub struct Wire {
     pub lender: Option<Lender>,
 }
 
+impl Wire {
+    /// Gives up a channel that has ended, once every key that was lent by it is dead. Until then
+    /// there must be no other.
+    pub fn retire(&mut self, initiator: &Initiator<Io>) -> Poll<Option<Channel>> {
+        match initiator.is_lending() || self.lender.as_ref().is_some_and(Lender::is_revoking) {
+            true => Poll::Pending,
+            false => Poll::Ready(self.channel.take()),
+        }
+    }
+}
+
 impl Transport<Io> for Wire {
     fn lend(&mut self, slot: usize, io: &Io, transfer: Transfer) -> Poll<ibbus::Result<Loan>> {
         self.lender.as_mut().ok_or(Status::LOST)?.lend(slot, &io.0, transfer)
     }
 
+    #[expect(unsafe_code, reason = "a buffer is given back before its keys are dead")]
     fn revoke(&mut self, slot: usize) -> Poll<()> {
-        self.lender.as_mut().map_or(Poll::Ready(()), |lender| lender.revoke(slot))
+        let Some(lender) = &mut self.lender else { return Poll::Ready(()) };
+        // SAFETY: the channel's QP is the domain's only one, and the next has to wait for `retire`.
+        unsafe { lender.revoke(slot, self.channel.as_ref().is_some_and(Channel::is_cut_off)) }
     }
 
     fn has_room(&self) -> bool {
@@ -54,8 +71,10 @@ impl Transport<Io> for Wire {
 }
 
 impl Target {
-    pub fn new(adapter: Adapter, wake: Event) -> Self {
-        Self { state: SpinLock::default(), adapter, wake }
+    pub fn new(adapter: Adapter, id: u8, wake: Event) -> Self {
+        let pauses = Pauses::new(adapter, id);
+        let state = State { initiator: None, wire: Wire::default(), pauses, completing: false };
+        Self { state: SpinLock::new(state), adapter, id, wake }
     }
 
     pub fn install(&self, initiator: Initiator<Io>) {
@@ -75,10 +94,12 @@ impl Target {
         }
     }
 
-    /// Says whether every request has been completed.
-    pub fn reset(&self) -> bool {
-        self.drive(true, |initiator, _, now| initiator.reset(now));
-        self.is_idle()
+    /// Ends the channel so that [`Self::service`] alone can complete every request.
+    pub fn reset(&self) {
+        self.drive(true, |initiator, wire, now| {
+            initiator.reset(now);
+            wire.channel.iter_mut().filter(|_| initiator.is_lending()).for_each(Channel::sever);
+        });
     }
 
     pub fn is_idle(&self) -> bool {
@@ -111,8 +132,17 @@ impl Target {
         on_data_path: bool,
         act: impl FnOnce(&mut Initiator<Io>, &mut Wire, Duration) -> R + Send,
     ) -> Option<R> {
+        // A bus reset waits for whoever is completing, and must not have interrupted them.
+        Dispatch::raise(|_| self.drive_raised(on_data_path, act))
+    }
+
+    fn drive_raised<R: Send>(
+        &self,
+        on_data_path: bool,
+        act: impl FnOnce(&mut Initiator<Io>, &mut Wire, Duration) -> R + Send,
+    ) -> Option<R> {
         let now = time::now();
-        let (result, wake, luns_changed, mut next) = self.state.with(|state| {
+        let (result, wake, (luns_changed, refusal), mut next) = self.state.with(|state| {
             let initiator = state.initiator.as_mut()?;
             let result = act(initiator, &mut state.wire, now);
             let was_online = initiator.is_online();
@@ -121,9 +151,10 @@ impl Target {
                 true => on_data_path && initiator.deadline().is_some(),
                 false => on_data_path || was_online,
             };
-            let luns_changed = initiator.take_lun_change();
+            let news = (initiator.take_lun_change(), initiator.take_refusal());
+            state.pauses.follow(initiator.holding_until());
             let first = if state.completing { None } else { state.next_completion() };
-            Some((result, wake, luns_changed, first))
+            Some((result, wake, news, first))
         })?;
         while let Some((io, outcome)) = next {
             io.complete(outcome);
@@ -132,10 +163,18 @@ impl Target {
         if luns_changed {
             self.adapter.bus_changed();
         }
+        if let Some((lun, code)) = refusal {
+            self.report_refusal(lun, code);
+        }
         if wake {
             self.wake.set();
         }
         Some(result)
+    }
+
+    #[inline(never)]
+    fn report_refusal(&self, lun: u8, code: ResponseCode) {
+        warn!("LUN {lun} of SCSI target {} fails until it can be reset: {code:?}", self.id);
     }
 }
 
@@ -144,6 +183,9 @@ impl State {
     fn next_completion(&mut self) -> Option<(Io, Outcome)> {
         let next = self.initiator.as_mut()?.poll_completion();
         self.completing = next.is_some();
+        if let Some((Io(srb), Outcome::Deferred)) = &next {
+            self.pauses.pause(srb.lun());
+        }
         next
     }
 }

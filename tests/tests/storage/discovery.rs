@@ -143,7 +143,7 @@ fn controllers_and_services_come_and_go() -> Result<()> {
 
     rig.unit().controllers.pop();
     rig.act_on_hca(Machine::rescan)?;
-    rig.world.run_for(SECOND)?;
+    rig.world.run_for(31 * SECOND)?;
     assert_eq!((rig.devices().len(), rig.unit().channel_count()), (2, 2));
     assert_eq!(rig.try_disk()?, SRB_STATUS_SUCCESS);
     rig.unload()
@@ -213,7 +213,9 @@ fn after_any_malformed_replies_true_ones_give_the_true_devices() -> Result<()> {
         rig.world.run_for(15 * SECOND)?;
         assert!(traced(&rig.world, "alpha", &["is no longer reported"]));
         rig.unit().faults.mads = None;
-        rig.world.run_for(12 * SECOND)?;
+        rig.alpha().edit_hardware_key(&rig.hca, "IocPollInterval", RegistryValue::dword(1));
+        rig.act_on_hca(Machine::rescan)?;
+        rig.world.run_for(45 * SECOND)?;
         let devices = rig.devices();
         assert!(
             devices.len() == 2 && devices.iter().all(|it| it.state == DeviceState::Started),

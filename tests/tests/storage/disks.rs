@@ -5,7 +5,10 @@ use ribs_sim::{DiskLoad, block_command};
 use ribs_sim_hca::Model;
 use ribs_sim_kernel::{Address, Machine, Operation, Payload};
 use ribs_tests::{debug_packages, traced};
-use ribs_wire::srp::{self, AerReq, BufferFormat, Cmd, Descriptor, Header, IuType, LoginRejection};
+use ribs_wire::srp::{
+    self, AerReq, BufferFormat, Cmd, Descriptor, Header, Indirect, IuType, LoginRejection,
+    ResponseFlags, Rsp,
+};
 use zerocopy::FromBytes;
 
 use crate::rig::*;
@@ -86,17 +89,48 @@ fn a_write_is_not_done_until_the_target_says_so() -> Result<()> {
     rig.unload()
 }
 
+#[test]
+fn a_busy_target_is_an_error_with_its_status_and_the_whole_length() -> Result<()> {
+    let mut rig = Rig::online(0)?;
+    // BUSY and TASK SET FULL.
+    for status in [0x08, 0x28] {
+        rig.unit().faults.responses = Some(Box::new(move |iu| {
+            let (header, _) = Rsp::mut_from_prefix(iu).unwrap();
+            let nothing =
+                header.with_flags(ResponseFlags::DATA_IN_UNDER).with_data_in_residual(512);
+            *header = nothing.with_status(status);
+            true
+        }));
+        let it = rig.execute(DISK, block_command(0, Payload::In(512)))?;
+        assert_eq!(
+            (it.srb_status, it.scsi_status, it.transferred),
+            (SRB_STATUS_ERROR, status, 512)
+        );
+    }
+    rig.unload()
+}
+
 /// A probe that is refused ends the channel, so each has a command of its own.
 #[test]
 fn a_key_covers_one_buffer_in_one_direction_until_its_request_completes() -> Result<()> {
     type Change = fn(Descriptor) -> Descriptor;
+    const PIECE: usize = 512 << 10;
+    const LIST: usize = Cmd::SIZE + Indirect::SIZE;
     let same: Change = |it| it;
     let longer: Change = |it| it.with_length(it.length() + 1);
-    let earlier: Change = |it| it.with_address(it.address() - 1);
-    for seed in 0..2 {
+    let earlier: Change = |it| it.with_address(it.address().wrapping_sub(1));
+    // The buffer's size, and a descriptor's place and length: a direct one, a table, and its pieces.
+    let descriptors = [
+        (1024, Cmd::SIZE, 1024),
+        (PIECE + 1024, Cmd::SIZE, 2 * Descriptor::SIZE),
+        (PIECE + 1024, LIST, PIECE),
+        (PIECE + 1024, LIST + Descriptor::SIZE, 1024),
+    ];
+    for (seed, (size, place, length)) in (0..).zip(descriptors) {
         let mut rig = Rig::online(seed)?;
         for is_read in [true, false] {
-            // What the target tries, whether in the command's direction, and whether after its end.
+            let may_write = is_read && length != 2 * Descriptor::SIZE;
+            // What the target tries, whether in the key's direction, and whether after the end.
             for (change, along, after, allowed) in [
                 (same, true, false, true),
                 (same, false, false, false),
@@ -105,19 +139,19 @@ fn a_key_covers_one_buffer_in_one_direction_until_its_request_completes() -> Res
                 (same, true, true, false),
             ] {
                 let (request, iu) =
-                    rig.stall(1, if is_read { Payload::In(1024) } else { bytes_out(1024) })?;
-                let (_, memory) = Descriptor::read_from_suffix(&iu).unwrap();
-                assert_eq!(memory.length(), 1024);
+                    rig.stall(1, if is_read { Payload::In(size) } else { bytes_out(size) })?;
+                let (memory, _) = Descriptor::read_from_prefix(&iu[place..]).unwrap();
+                assert_eq!(memory.length() as usize, length);
                 if after {
                     rig.unit().faults.stalled.clear();
                     assert!(rig.reply(&request)?.is_success());
                 }
-                rig.unit().probe(change(memory), is_read == along);
+                rig.unit().probe(change(memory), may_write == along);
                 rig.world.run_for(SECOND)?;
                 assert_eq!(
                     rig.unit().journal.probes.pop(),
                     Some(allowed),
-                    "{is_read} {along} {after}"
+                    "{length} {is_read} {along} {after}"
                 );
                 rig.unit().faults.stalled.clear();
                 rig.world.run_for(10 * SECOND)?;

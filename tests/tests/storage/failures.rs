@@ -7,6 +7,8 @@ use ribs_infinihost::regs::CatastrophicKind;
 use ribs_sim::{DiskLoad, block_command};
 use ribs_sim_hca::Model;
 use ribs_sim_kernel::{Address, CallSite, DeviceState, Machine, Payload};
+use ribs_sim_srp::Controller;
+use ribs_tests::traced;
 use ribs_wire::{
     cm::Rep,
     mad::Attribute,
@@ -66,28 +68,64 @@ fn s1_a_target_may_be_unloaded_and_return() -> Result<()> {
         rig.world.run_for(10 * SECOND)?;
         load.step(None)?;
         ensure!(!load.failures.is_empty());
+        // A failed write excuses no block's holding what was never sent.
+        ensure!((0..DISK_SIZE / 512).all(|block| load.compare(block, &[0xee; 512]).is_err()));
         rig.unit().set_running(true);
         Ok(())
     })
 }
 
-#[test]
-fn s1_a_target_that_stays_away_loses_its_devices() -> Result<()> {
-    let statuses = [SRB_STATUS_BUS_RESET, SRB_STATUS_SELECTION_TIMEOUT, SRB_STATUS_NO_DEVICE];
-    survives(0..3, &statuses, |rig, load| {
-        rig.unit().set_running(false);
-        rig.world.run_for(SECOND)?;
-        rig.act_on_hca(Machine::rescan)?;
-        // These are waiting for the target when its adapter is removed.
-        load.step(None)?;
-        load.step(Some(rig.adapter()))?;
-        rig.work(load, 0)?;
-        rig.world.run_for(SECOND)?;
-        ensure!(rig.devices().is_empty() && rig.alpha().images().len() == 2);
+/// Has the unit vanish, or only its controller, and a sweep miss it.
+fn take_away(rig: &mut Rig, is_whole: bool) -> Result<()> {
+    rig.unit().set_running(false);
+    if !is_whole {
+        rig.unit().controllers.clear();
         rig.unit().set_running(true);
-        rig.world.run_for(SECOND)?;
-        rig.act_on_hca(Machine::rescan)
-    })
+    }
+    rig.world.run_for(SECOND)?;
+    rig.act_on_hca(Machine::rescan)
+}
+
+fn bring_back(rig: &mut Rig) {
+    rig.unit().controllers = vec![Controller::new(rig.unit().guid)];
+    rig.unit().set_running(true);
+}
+
+#[test]
+fn a_sweep_removes_nothing_while_commands_wait() -> Result<()> {
+    for is_whole in [true, false] {
+        survives(0..1, &[SRB_STATUS_BUS_RESET], |rig, load| {
+            let devices = rig.devices();
+            take_away(rig, is_whole)?;
+            load.step(Some(rig.adapter()))?;
+            rig.world.run_for(20 * SECOND)?;
+            bring_back(rig);
+            rig.work(load, 0)?;
+            rig.world.run_for(LIMIT)?;
+            ensure!(!traced(&rig.world, "alpha", &["is no longer reported"]));
+            assert_eq!(rig.devices(), devices);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn s1_a_target_that_stays_away_loses_its_devices_and_gets_them_back_unasked() -> Result<()> {
+    let statuses = [SRB_STATUS_BUS_RESET, SRB_STATUS_SELECTION_TIMEOUT, SRB_STATUS_NO_DEVICE];
+    for (seeds, is_whole) in [(0..2, true), (2..3, false)] {
+        survives(seeds, &statuses, |rig, load| {
+            take_away(rig, is_whole)?;
+            load.step(Some(rig.adapter()))?;
+            rig.work(load, 0)?;
+            rig.world.run_for(5 * LIMIT)?;
+            let left = usize::from(!is_whole);
+            ensure!(rig.devices().len() == left && rig.alpha().images().len() == 2 + left);
+            bring_back(rig);
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -118,6 +156,26 @@ fn commands_wait_for_reconnect_timeout_and_then_fail_until_the_target_is_back() 
     rig.set_plugged(1, true);
     rig.world.run_for(5 * SECOND)?;
     assert_eq!(rig.try_disk()?, SRB_STATUS_SUCCESS);
+    rig.unload()
+}
+
+#[test]
+fn no_command_times_out_while_it_waits_for_the_target() -> Result<()> {
+    let mut rig = Rig::new(Model::Lx, 0, &["ReconnectTimeout=600"])?;
+    rig.await_disks(2)?;
+    for is_removed in [false, true] {
+        rig.set_plugged(1, false);
+        rig.world.run_for(SECOND)?;
+        let write = rig.adapter().submit(DISK, block_command(0, bytes_out(512)));
+        rig.world.run_for(2 * LIMIT)?;
+        assert!(!write.is_finished() && !traced(&rig.world, "alpha", &["timed out"]));
+        match is_removed {
+            false => rig.set_plugged(1, true),
+            true => rig.act_on_hca(Machine::disable)?,
+        }
+        let status = if is_removed { SRB_STATUS_NO_DEVICE } else { SRB_STATUS_SUCCESS };
+        assert_eq!(rig.reply(&write)?.srb_status, status);
+    }
     rig.unload()
 }
 
@@ -209,7 +267,7 @@ fn a_malformed_response_ends_the_channel_and_no_command_well() -> Result<()> {
         Rsp::mut_from_prefix(iu).unwrap().0
     }
     type Damage = fn(&mut Vec<u8>);
-    let cases: [(Damage, _); 7] = [
+    let cases: [(Damage, _); 8] = [
         (|iu| iu.truncate(15), "without a whole header"),
         (|iu| iu.truncate(35), "shorter than it says"),
         (|iu| iu[0] = IuType::LOGIN_RSP.0, "of an unknown type"),
@@ -228,6 +286,7 @@ fn a_malformed_response_ends_the_channel_and_no_command_well() -> Result<()> {
             },
             "an impossible residual count",
         ),
+        (|iu| header(iu).set_tag(1), "a response to no request"),
         (|iu| iu.resize(2000, 0), "the connection has failed"),
     ];
     let mut rig = Rig::online(0)?;

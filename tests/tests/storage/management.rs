@@ -1,8 +1,10 @@
 //! Aborts and resets. Storport stops the machine if one succeeds and leaves a request behind.
 
 use anyhow::Result;
-use ribs_sim_kernel::{Address, Operation, Payload};
-use ribs_wire::srp::{IuType, TaskFunction, TskMgmt};
+use ribs_sim::block_command;
+use ribs_sim_hca::CommandFault;
+use ribs_sim_kernel::{Address, Machine, Operation, Payload};
+use ribs_wire::srp::{Descriptor, IuType, ResponseCode, Rsp, TaskFunction, TskMgmt};
 use zerocopy::FromBytes;
 
 use crate::rig::*;
@@ -42,14 +44,15 @@ fn an_abort_and_a_unit_reset_end_only_their_own_commands() -> Result<()> {
 
 #[test]
 fn a_reset_of_the_target_or_the_bus_logs_in_again() -> Result<()> {
-    for seed in 0..4 {
+    // Odd seeds bounce DMA. Maps then pend, and a bus reset cannot cancel one: see the manual's limits.
+    for seed in (0..2).chain((2..26).step_by(2)) {
         let (mut rig, mut load) = (Rig::online(seed)?, light_load(seed));
         rig.begin_writes(&mut load)?;
         if seed < 2 {
             assert!(rig.execute(DISK, Operation::ResetTarget)?.is_success());
         } else {
             let reset = rig.adapter().reset_bus();
-            rig.world.finish(&reset)?;
+            assert!(rig.world.finish(&reset)?);
         }
         rig.work(&mut load, 0)?;
         assert!(load.failures.keys().eq([&SRB_STATUS_BUS_RESET]), "{:?}", load.failures);
@@ -58,6 +61,80 @@ fn a_reset_of_the_target_or_the_bus_logs_in_again() -> Result<()> {
         rig.unload()?;
     }
     Ok(())
+}
+
+/// No interrupt is needed for that, and no other processor.
+#[test]
+fn a_bus_reset_completes_its_requests_and_leaves_no_key_behind() -> Result<()> {
+    for seed in 0..2 {
+        let mut rig = Rig::online(seed)?;
+        let (read, iu) = rig.stall(1, Payload::In(512))?;
+        let slow = CommandFault::Stall(2 * SECOND);
+        rig.card.probe.inject(|it| it.nth_command = Some((0, slow)));
+        let reset = rig.adapter().reset_bus();
+        assert!(rig.world.finish(&reset)?);
+        assert_eq!(read.take().unwrap().srb_status, SRB_STATUS_BUS_RESET);
+        assert_eq!(rig.try_disk()?, SRB_STATUS_SUCCESS);
+        rig.unit().probe(Descriptor::read_from_suffix(&iu).unwrap().1, true);
+        rig.world.run_for(SECOND)?;
+        assert_eq!(rig.unit().journal.probes, [false]);
+        rig.unload()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_write_that_sticks_in_the_target_cannot_land_after_a_later_one() -> Result<()> {
+    type Ending = fn(&mut Rig) -> Result<()>;
+    let endings: [Ending; 3] = [
+        |rig| rig.execute(DISK, Operation::ResetTarget).map(drop),
+        |rig| {
+            rig.set_plugged(1, true);
+            Ok(())
+        },
+        |rig| {
+            rig.set_plugged(1, false);
+            rig.act_on_hca(Machine::restart)?;
+            rig.set_plugged(1, true);
+            Ok(())
+        },
+    ];
+    for end in endings {
+        let mut rig = Rig::online(0)?;
+        rig.unit().faults.sticking.insert(0);
+        let stuck = rig.adapter().submit(DISK, block_command(0, bytes_out(512)));
+        rig.world.run_for(SECOND)?;
+        rig.unit().faults.sticking.clear();
+        assert_eq!(rig.unit().faults.stuck.len(), 1);
+        end(&mut rig)?;
+        assert_eq!(rig.reply(&stuck)?.srb_status, SRB_STATUS_BUS_RESET);
+        assert!(rig.execute(DISK, block_command(0, bytes_out(512)))?.is_success());
+        assert_eq!(rig.unit().faults.stuck, []);
+        rig.unload()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_unit_that_refuses_the_reset_that_it_is_owed_fails_alone() -> Result<()> {
+    let mut rig = Rig::online(0)?;
+    rig.stall(0, bytes_out(512))?;
+    rig.unit().faults.stalled.clear();
+    rig.unit().faults.responses = Some(Box::new(|iu| {
+        iu.get_mut(Rsp::SIZE + 3).into_iter().for_each(|code| *code = ResponseCode::FAILED.0);
+        true
+    }));
+    rig.set_plugged(1, true);
+    rig.await_logins(2)?;
+    assert_eq!([rig.try_disk()?, rig.try_disk()?], [SRB_STATUS_BUS_RESET; 2]);
+    assert!(
+        rig.execute(Address { lun: 1, ..DISK }, block_command(0, bytes_out(512)))?.is_success()
+    );
+    rig.await_disks(2)?;
+    assert_eq!(rig.logged()[1..], ["LUN 0 of SCSI target 0 fails until it can be reset: FAILED"]);
+    rig.unit().faults.responses = None;
+    assert_eq!(rig.try_disk()?, SRB_STATUS_SUCCESS);
+    rig.unload()
 }
 
 #[test]
@@ -69,7 +146,8 @@ fn a_command_that_times_out_is_ended_even_if_the_target_is_deaf() -> Result<()> 
         assert_eq!(rig.reply(&stuck)?.srb_status, SRB_STATUS_BUS_RESET);
         rig.unit().faults.responses = None;
         assert_eq!(rig.try_disk()?, SRB_STATUS_SUCCESS);
-        assert_eq!(functions(&rig), [TaskFunction::LOGICAL_UNIT_RESET]);
+        let resets = vec![TaskFunction::LOGICAL_UNIT_RESET; 1 + usize::from(is_deaf)];
+        assert_eq!(functions(&rig), resets);
         assert_eq!(rig.unit().journal.logins.len(), 1 + usize::from(is_deaf));
         assert_eq!(
             rig.logged().iter().any(|it| it.ends_with("a request for task management")),

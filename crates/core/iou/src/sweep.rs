@@ -13,15 +13,21 @@ use ribs_wire::{
 };
 
 use crate::{
-    Answer, GRACE, Inventory, MAX_PORTS, Query, Question,
+    Answer, Inventory, MAX_PORTS, Query, Question,
     query::Trouble,
     visit::{Candidate, Visit},
 };
 
 /// The most queries that an HCA has in flight.
 pub const WINDOW: usize = 16;
-/// How often a sweep that met trouble is repeated unasked: after [`GRACE`], which then doubles.
+/// The wait before a sweep is repeated unasked, as it is while anything is in doubt.
+const REST: Duration = Duration::from_secs(5);
+/// How often a sweep that met trouble is repeated, with waits that double.
 const REPEATS: u32 = 3;
+/// After a removal, sweeps look out for the return for this long: enough for a server to restart.
+/// Their waits double, up to [`LONGEST_REST`].
+const SEARCH: Duration = Duration::from_secs(30 * 60);
+const LONGEST_REST: Duration = Duration::from_secs(60);
 
 /// When to sweep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,6 +96,8 @@ pub struct Discovery {
     last_token: u64,
     /// A sweep that changed the inventory has ended.
     news: bool,
+    /// When a sweep last removed something.
+    last_loss: Option<Duration>,
 }
 
 impl Discovery {
@@ -211,8 +219,13 @@ impl Discovery {
         let doubt =
             complete.is_some_and(|it| self.inventory.end_sweep(port, (it.began, now), is_down));
         self.news |= self.inventory.take_change();
+        if self.inventory.take_loss() {
+            self.last_loss = Some(now);
+        }
+        let searched = self.last_loss.map(|at| now.saturating_sub(at)).filter(|&it| it < SEARCH);
+        let search = searched.map(|it| it.clamp(REST, LONGEST_REST));
         if let Some(sweep) = self.sweeps.iter_mut().find(|it| it.port == port) {
-            sweep.rest(now, doubt);
+            sweep.rest(now, doubt.then_some(REST).or(search));
         }
     }
 }
@@ -268,14 +281,13 @@ impl Sweep {
         }
     }
 
-    /// Plans the next sweep. Trouble is logged once, and the fabric's only when it has outlasted a
+    /// Plans the next sweep, after `wait` at the latest. Trouble is logged once, and the fabric's only when it has outlasted a
     /// repeat.
-    fn rest(&mut self, now: Duration, doubt: bool) {
+    fn rest(&mut self, now: Duration, mut wait: Option<Duration>) {
         (self.running, self.waiting) = (false, Vec::new());
         if self.is_down {
             return;
         }
-        let mut wait = doubt.then_some(GRACE);
         match self.complaint {
             None => (self.repeats, self.logged) = (0, None),
             Some((lid, trouble)) => {
@@ -292,7 +304,7 @@ impl Sweep {
                     }
                 }
                 if self.repeats < REPEATS {
-                    wait = wait.or(Some(GRACE.saturating_mul(1 << self.repeats)));
+                    wait = wait.into_iter().chain([REST.saturating_mul(1 << self.repeats)]).min();
                     self.repeats += 1;
                 }
             }

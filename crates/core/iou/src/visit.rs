@@ -12,7 +12,7 @@ use ribs_wire::{
 
 use crate::{
     Answer, Question, Unit,
-    inventory::{Controller, Sighting},
+    inventory::{Controller, Presence, Sighting},
     query::Trouble,
 };
 
@@ -175,7 +175,7 @@ impl Visit {
             operations: it.operations(),
             name: it.id_string(),
         };
-        self.sighting.controllers.push(Controller { profile, services });
+        self.sighting.controllers.push(Controller { profile, services, presence: Presence::SEEN });
         Ok(self.services_from(slot, 0, count as u8))
     }
 

@@ -67,6 +67,18 @@ impl Command {
         self.transfer.is_some_and(|transfer| transfer.direction == Direction::TO_DEVICE)
     }
 
+    /// One without data may, as FORMAT UNIT does.
+    pub(crate) fn may_change_the_medium(&self) -> bool {
+        self.transfer.is_none() || self.writes()
+    }
+
+    /// Whether it only asks what logical units there are.
+    pub(crate) fn only_identifies(&self) -> bool {
+        const INQUIRY: u8 = 0x12;
+        const REPORT_LUNS: u8 = 0xa0;
+        matches!(self.cdb, [INQUIRY | REPORT_LUNS, ..])
+    }
+
     /// The whole table goes along, since Linux's target cannot fetch one.
     pub(crate) fn encode<'a>(&self, tag: u64, loan: &Loan, room: &'a mut [u8; MAX_IU]) -> &'a [u8] {
         let pieces = loan.pieces.get(..pieces(self.length()).len()).unwrap_or(&loan.pieces);

@@ -15,6 +15,7 @@ mod dialer;
 mod fault;
 mod initiator;
 pub mod login;
+mod luns;
 mod response;
 
 pub use command::{
@@ -25,3 +26,4 @@ pub use fault::Fault;
 pub use initiator::{
     CAPACITY, Initiator, MANAGEMENT_TIMEOUT, MAX_REPLIES, Outcome, Request, Scope, Transport,
 };
+pub use luns::Luns;

@@ -32,6 +32,16 @@ struct Pending {
     fate: Submitted,
 }
 
+/// What a block may hold beside what was last acknowledged.
+#[derive(Clone)]
+enum Doubt {
+    /// What each write has brought that has failed since.
+    Attempts(Vec<Box<[u8]>>),
+    Anything,
+}
+
+const NO_DOUBT: Doubt = Doubt::Attempts(Vec::new());
+
 /// Seeded requests of mixed sizes. Those that are outstanding together never overlap, and none is
 /// repeated if it fails.
 pub struct DiskLoad {
@@ -48,8 +58,8 @@ pub struct DiskLoad {
     pub failures: BTreeMap<u8, usize>,
     rng: fastrand::Rng,
     disk: Vec<u8>,
-    /// For each block, whether the last write to it has failed.
-    in_doubt: Vec<bool>,
+    /// For each block.
+    doubts: Vec<Doubt>,
     pending: Vec<Pending>,
 }
 
@@ -65,7 +75,7 @@ impl DiskLoad {
             failures: BTreeMap::new(),
             rng: fastrand::Rng::with_seed(seed),
             disk: vec![0; size],
-            in_doubt: vec![false; size / BLOCK_SIZE],
+            doubts: vec![NO_DOUBT; size / BLOCK_SIZE],
             pending: Vec::new(),
         }
     }
@@ -82,7 +92,7 @@ impl DiskLoad {
             let reply = fate.take().expect("it has finished");
             if !reply.is_success() {
                 *self.failures.entry(reply.srb_status).or_default() += 1;
-                self.in_doubt[blocks].iter_mut().for_each(|doubt| *doubt |= written.is_some());
+                self.doubt(blocks, written);
                 continue;
             }
             ensure!(reply.transferred == blocks.len() * BLOCK_SIZE, "a success moved too little");
@@ -91,7 +101,7 @@ impl DiskLoad {
                 None => self.compare(blocks.start, &reply.data)?,
                 Some(data) => {
                     self.disk[blocks.start * BLOCK_SIZE..][..data.len()].copy_from_slice(&data);
-                    self.in_doubt[blocks].fill(false);
+                    self.doubts[blocks].fill(NO_DOUBT);
                 }
             }
         }
@@ -99,6 +109,16 @@ impl DiskLoad {
             while self.budget > 0 && self.pending.len() < self.depth && self.submit(&adapter) {}
         }
         Ok(self.budget == 0 && self.pending.is_empty())
+    }
+
+    /// Notes a request that may or may not have been executed.
+    fn doubt(&mut self, blocks: Range<usize>, written: Option<Rc<[u8]>>) {
+        let attempted = written.iter().flat_map(|data| data.chunks(BLOCK_SIZE));
+        for (doubt, block) in self.doubts[blocks].iter_mut().zip(attempted) {
+            if let Doubt::Attempts(attempts) = doubt {
+                attempts.push(block.into());
+            }
+        }
     }
 
     /// Says whether it has found room on the disk.
@@ -110,7 +130,7 @@ impl DiskLoad {
                 .iter()
                 .all(|it| it.blocks.end <= blocks.start || blocks.end <= it.blocks.start)
         };
-        let places = (0..100).map(|_| self.rng.usize(0..=self.in_doubt.len() - count));
+        let places = (0..100).map(|_| self.rng.usize(0..=self.doubts.len() - count));
         let Some(blocks) = places.map(|first| first..first + count).find(is_free) else {
             return false;
         };
@@ -127,14 +147,16 @@ impl DiskLoad {
         true
     }
 
-    /// Fails unless `data`, from the block `first` on, has every write that was acknowledged.
+    /// Fails unless each block of `data`, from the block `first` on, holds the last write that was
+    /// acknowledged or one that has failed since.
     pub fn compare(&self, first: usize, data: &[u8]) -> Result<()> {
         for (block, found) in (first..).zip(data.chunks(BLOCK_SIZE)) {
             let expected = &self.disk[block * BLOCK_SIZE..][..BLOCK_SIZE];
-            ensure!(
-                self.in_doubt[block] || found == expected,
-                "block {block} is not as it was written"
-            );
+            let is_excused = match &self.doubts[block] {
+                Doubt::Attempts(attempts) => attempts.iter().any(|it| **it == *found),
+                Doubt::Anything => true,
+            };
+            ensure!(found == expected || is_excused, "block {block} is not as it was written");
         }
         Ok(())
     }
@@ -145,12 +167,14 @@ impl DiskLoad {
 
     /// Gives up its requests, which will never end.
     pub(crate) fn abandon(&mut self) {
-        self.pending.drain(..).for_each(|it| self.in_doubt[it.blocks].fill(true));
+        std::mem::take(&mut self.pending)
+            .into_iter()
+            .for_each(|it| self.doubt(it.blocks, it.written));
     }
 
     /// Gives up what it knows of the disk.
     pub(crate) fn forget(&mut self) {
-        self.in_doubt.fill(true);
+        self.doubts.fill(Doubt::Anything);
     }
 
     /// What the disk holds, if no write has failed.

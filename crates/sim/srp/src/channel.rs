@@ -215,6 +215,9 @@ impl Channel {
                 Then::Nothing => {}
                 Then::Compare(table) if *buffer.borrow() == table => {}
                 Then::Compare(_) => journal.breaches.push("a table that is not its command's"),
+                Then::Store { lun, offset, .. } if faults.sticking.contains(&(lun as u8)) => {
+                    faults.stuck.push((lun, offset, buffer.take()));
+                }
                 Then::Store { lun, offset, response } => {
                     let data = buffer.borrow();
                     disks[lun][offset..][..data.len()].copy_from_slice(&data);
@@ -255,13 +258,16 @@ impl Channel {
         Ok(())
     }
 
-    /// Only stalled commands are ended. The others are answered, perhaps after this.
+    /// Only stalled and stuck commands are ended. The others are answered, perhaps after this.
     fn manage(&mut self, request: &TskMgmt, faults: &mut Faults) {
         let is_ended = |Command { header: it, .. }: &mut Command| {
             it.lun() == request.lun()
                 && (request.function() == TaskFunction::LOGICAL_UNIT_RESET
                     || it.tag() == request.task_tag())
         };
+        if request.function() == TaskFunction::LOGICAL_UNIT_RESET {
+            faults.stuck.retain(|&(lun, ..)| lun as u64 != request.lun() >> 48);
+        }
         let credits = 1 + self.stalled.extract_if(.., is_ended).count() as u32;
         let header = response(request.tag()).with_request_limit_delta(credits);
         let header = header.with_flags(ResponseFlags::RESPONSE_VALID).with_response_length(4);

@@ -53,6 +53,10 @@ pub struct Faults {
     pub greeting: Vec<Vec<u8>>,
     /// Commands to these logical units wait.
     pub stalled: BTreeSet<u8>,
+    /// Writes to these logical units get their data, and then stick without an answer.
+    pub sticking: BTreeSet<u8>,
+    /// The LUN, offset and data of each. They outlast their channel, but not a reset of their unit.
+    pub stuck: Vec<(usize, usize, Vec<u8>)>,
     /// Sees each response of device management or of the connection manager.
     pub mads: Option<Meddler<Mad>>,
     /// Sees each SRP response.

@@ -55,7 +55,7 @@ pub trait Miniport: Sync + Sized + 'static {
     /// On any number of processors at once. The request has to reach [`Srb::complete`].
     fn start_io(&self, srb: Srb);
 
-    /// Ends every request, and says whether all have been completed by now.
+    /// Completes every request before it returns, and says whether it could.
     fn reset_bus(&self) -> bool;
 }
 
@@ -74,6 +74,18 @@ impl Adapter {
     pub fn bus_changed(self) {
         // SAFETY: the extension is Storport's, and this notification takes the bus's number.
         unsafe { sys::StorPortNotification(BusChangeDetected, self.0, 0_u32) };
+    }
+
+    /// Has Storport keep a logical unit's requests for so long, and says whether it will.
+    pub fn pause(self, target: u8, lun: u8, seconds: u32) -> bool {
+        // SAFETY: the extension is Storport's.
+        unsafe { sys::StorPortPauseDevice(self.0, 0, target, lun, seconds) != 0 }
+    }
+
+    /// Ends a [pause](Self::pause) early. If that fails, the pause runs its time.
+    pub fn resume(self, target: u8, lun: u8) {
+        // SAFETY: the extension is Storport's.
+        unsafe { sys::StorPortResumeDevice(self.0, 0, target, lun) };
     }
 
     fn pdo(self) -> Result<DeviceObject> {

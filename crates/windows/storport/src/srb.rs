@@ -208,12 +208,11 @@ impl Srb {
         let status = match scsi_status {
             SCSISTAT_GOOD | SCSISTAT_CONDITION_MET if is_whole => SRB_STATUS_SUCCESS,
             SCSISTAT_GOOD | SCSISTAT_CONDITION_MET => SRB_STATUS_DATA_OVERRUN,
-            SCSISTAT_BUSY | SCSISTAT_QUEUE_FULL => SRB_STATUS_BUSY,
             _ => SRB_STATUS_ERROR | sense,
         };
         block.ScsiStatus = scsi_status;
-        // Storport sends a busy request again, as it is.
-        if status != SRB_STATUS_BUSY {
+        // Storport sends a request again, as it is, if the target had no room for it.
+        if !matches!(scsi_status, SCSISTAT_BUSY | SCSISTAT_QUEUE_FULL) {
             block.DataTransferLength = transferred;
         }
         self.finish(status);

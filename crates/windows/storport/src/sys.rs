@@ -172,6 +172,19 @@ unsafe extern "C" {
         HwInitializationData: *mut HW_INITIALIZATION_DATA,
         HwContext: *mut c_void,
     ) -> i32;
+    pub fn StorPortPauseDevice(
+        HwDeviceExtension: Extension,
+        PathId: u8,
+        TargetId: u8,
+        Lun: u8,
+        Timeout: u32,
+    ) -> u8;
+    pub fn StorPortResumeDevice(
+        HwDeviceExtension: Extension,
+        PathId: u8,
+        TargetId: u8,
+        Lun: u8,
+    ) -> u8;
     pub fn StorPortNotification(NotificationType: u32, HwDeviceExtension: Extension, ...);
     pub fn StorPortExtendedFunction(FunctionCode: u32, HwDeviceExtension: Extension, ...) -> u32;
 }

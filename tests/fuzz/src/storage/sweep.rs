@@ -107,7 +107,7 @@ pub fn check<'a>(steps: impl Iterator<Item = Step<'a>>) -> bool {
     let found = check_inventory(rig.discovery.inventory());
 
     // On a fabric that has fallen silent, the sweeps end.
-    for _ in 0..8 {
+    for _ in 0..48 {
         while rig.fail(Status::TIMEOUT) {}
         let Some(next) = rig.discovery.deadline() else { return found };
         rig.now = next;

@@ -91,17 +91,41 @@ fn no_single_failed_query_drops_or_hides_anything() {
 }
 
 #[test]
-fn a_unit_is_dropped_once_it_has_stayed_away() {
+fn a_unit_or_a_controller_is_dropped_once_it_has_stayed_away() {
     for interval in [1, 100] {
-        let mut rig = Rig::new(1, [unit(7, &[(70, 1)]), unit(8, &[])]);
+        let mut rig = Rig::new(1, [unit(7, &[(70, 1)]), unit(8, &[(81, 1), (80, 1)])]);
         rig.discovery.set_mode(Mode::from_interval(interval));
         rig.run(1);
-        rig.nodes.remove(&1);
+        assert!(rig.discovery.take_news());
+        rig.nodes = [(2, unit(8, &[(81, 1)]))].into();
         rig.discovery.demand(None);
-        rig.run(4);
-        assert_eq!(rig.found().len(), 2);
+        rig.run(29);
+        assert_eq!(rig.found(), [(7, vec![(70, 1)]), (8, vec![(81, 1), (80, 1)])]);
+        assert!(!rig.discovery.take_news());
         rig.run(1);
-        assert_eq!(rig.found(), [(8, vec![])]);
+        assert_eq!(rig.found(), [(8, vec![(81, 1)])]);
+        assert!(rig.discovery.take_news());
+    }
+}
+
+#[test]
+fn what_has_been_dropped_is_looked_for_ever_more_seldom_for_half_an_hour() {
+    let whole = || unit(7, &[(70, 1)]);
+    // The unit, its controller or its service goes, and is dropped after so many seconds.
+    for (rest, grace) in [(HOST, 30), (unit(7, &[]), 30), (unit(7, &[(70, 0)]), 0)] {
+        let mut rig = Rig::new(1, [whole()]);
+        rig.run(0);
+        rig.nodes.insert(1, rest);
+        rig.discovery.demand(None);
+        rig.run(grace);
+        rig.asked.clear();
+        rig.run(1000);
+        rig.nodes.insert(1, whole());
+        rig.run(60);
+        assert_eq!(rig.found(), [(7, vec![(70, 1)])]);
+        rig.run(10_000);
+        let times = [5, 10, 20, 40].into_iter().chain((80..1860).step_by(60));
+        assert_eq!(rig.sweeps(), times.map(|it| 1000 * u128::from(grace + it)).collect::<Vec<_>>());
     }
 }
 
@@ -119,16 +143,18 @@ fn units_outlast_a_dead_link_and_a_silent_administrator() {
 
 #[test]
 fn a_port_that_is_down_does_not_keep_what_the_other_finds_gone() {
-    let mut rig = Rig::new(2, [unit(7, &[(70, 1)])]);
-    rig.run(1);
-    rig.nodes.clear();
-    rig.discovery.demand(None);
-    rig.run_with(10, |query, reply| {
-        if query.port == 1 {
-            *reply = Reply::Failure(Status::PORT_NOT_ACTIVE);
-        }
-    });
-    assert_eq!(rig.found(), []);
+    for (rest, expected) in [(HOST, vec![]), (unit(7, &[]), vec![(7, vec![])])] {
+        let mut rig = Rig::new(2, [unit(7, &[(70, 1)])]);
+        rig.run(1);
+        rig.nodes.insert(1, rest);
+        rig.discovery.demand(None);
+        rig.run_with(30, |query, reply| {
+            if query.port == 1 {
+                *reply = Reply::Failure(Status::PORT_NOT_ACTIVE);
+            }
+        });
+        assert_eq!(rig.found(), expected);
+    }
 }
 
 #[test]
@@ -229,6 +255,8 @@ proptest! {
         let twice = |it| numbered(it).into_iter().map(|(guid, n)| (guid, 2 * usize::from(n)));
         let truth: Vec<_> = (1..).zip(services.iter().map(|it| twice(it).collect())).collect();
         prop_assert_eq!(rig.found(), truth);
+        rig.now += Duration::from_secs(3600);
+        rig.run(0);
         prop_assert_eq!(rig.discovery.deadline(), None);
     }
 }

@@ -47,8 +47,9 @@ impl<R: Request> Initiator<R> {
                 self.luns_changed |= luns_have_changed(response.sense);
             }
             slot.stage = Stage::Revoking(outcome);
-        } else if !self.managed(tag, response.code)? && !(1..=self.last_tag).contains(&tag) {
-            // One with an earlier tag may be for a command that task management has ended.
+        } else if let Some(index) = self.overtaken.iter().position(|&it| it == tag) {
+            self.overtaken.remove(index);
+        } else if !self.managed(tag, response.code)? {
             return Err(Fault::Malformed("a response to no request"));
         }
         Ok(())

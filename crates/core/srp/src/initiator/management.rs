@@ -1,10 +1,11 @@
-//! Aborts and resets. If the target does not do as it is asked, ending the channel does it.
+//! Aborts and resets. If the target does not do as it is asked, the channel is ended, and a reset
+//! [is owed](super::doubts) before the next command.
 
 use core::time::Duration;
 
 use ribs_wire::srp::{self, IuType, ResponseCode, TaskFunction, TskMgmt};
 
-use super::{Initiator, Outcome, Request, Slot, Stage, Transport};
+use super::{Doubts, Initiator, Outcome, Request, Slot, Stage, Transport};
 use crate::{Command, Fault};
 
 /// How long a target gets, from when task management is submitted.
@@ -54,8 +55,16 @@ pub(super) struct Management<R> {
 }
 
 impl<R> Management<R> {
-    pub(super) fn settle(&mut self) {
+    fn settle(&mut self) {
         self.progress = Progress::Settled;
+    }
+
+    /// There is no channel to do it by.
+    pub(super) fn give_up(&mut self, doubts: &mut Doubts) {
+        if let (Scope::Unit(lun), false) = (self.scope, self.progress == Progress::Settled) {
+            doubts.add(lun);
+        }
+        self.settle();
     }
 }
 
@@ -69,9 +78,12 @@ impl<R: Request> Initiator<R> {
         }
         let request = self.admit(request)?;
         self.begin(now, scope);
-        let progress = if self.is_online() { Progress::Unsent } else { Progress::Settled };
         let deadline = now.saturating_add(MANAGEMENT_TIMEOUT);
-        self.managing.push_back(Management { request, scope, progress, deadline });
+        let mut management = Management { request, scope, progress: Progress::Unsent, deadline };
+        if !self.is_online() {
+            management.give_up(&mut self.doubts);
+        }
+        self.managing.push_back(management);
         Ok(())
     }
 
@@ -88,6 +100,8 @@ impl<R: Request> Initiator<R> {
         });
         if scope == Scope::Target {
             self.lose(now, Fault::Reset);
+            // SRP has no reset of a whole target.
+            self.addressed.iter().for_each(|lun| self.doubts.add(lun));
         }
     }
 
@@ -134,31 +148,58 @@ impl<R: Request> Initiator<R> {
         if self.credits <= 0 {
             return Ok(false);
         }
-        self.credits -= 1;
         self.last_tag += 1;
         first.progress = Progress::Sent { tag: self.last_tag };
+        self.send_function(transport, function, lun, task_tag).map(|()| true)
+    }
+
+    /// With the last tag, for a credit.
+    pub(super) fn send_function(
+        &mut self,
+        transport: &mut impl Transport<R>,
+        function: TaskFunction,
+        lun: u8,
+        task_tag: u64,
+    ) -> ibbus::Result {
+        self.credits -= 1;
         let iu = TskMgmt::ZERO
             .with_kind(IuType::TSK_MGMT)
             .with_tag(self.last_tag)
             .with_lun(srp::lun(lun))
             .with_function(function)
             .with_task_tag(task_tag);
-        transport.send(&iu.0).map(|()| true)
+        transport.send(&iu.0)
     }
 
     /// Says whether the response with this tag was one to task management.
     pub(super) fn managed(&mut self, tag: u64, code: Option<ResponseCode>) -> Result<bool, Fault> {
+        let code = code.ok_or(Fault::Malformed("a response to task management without a code"));
+        if self.awaits_reset(tag) {
+            self.reset_answered(tag, code?);
+            return Ok(true);
+        }
         let Some(first) =
             self.managing.front_mut().filter(|it| it.progress == Progress::Sent { tag })
         else {
             return Ok(false);
         };
-        match code {
-            Some(ResponseCode::COMPLETE) => first.settle(),
-            Some(code) => return Err(Fault::ManagementRefused(code)),
-            None => return Err(Fault::Malformed("a response to task management without a code")),
+        let (scope, code) = (first.scope, code?);
+        let unanswered = self.slots.iter().flatten().filter_map(|slot| match slot.stage {
+            Stage::Sent { tag } if scope.covers(&slot.task.command) => Some(tag),
+            _ => None,
+        });
+        // Linux's target refuses to abort a command that it has just answered.
+        let is_moot = matches!(scope, Scope::Task(_)) && unanswered.clone().next().is_none();
+        if code != ResponseCode::COMPLETE && !is_moot {
+            return Err(Fault::ManagementRefused(code));
         }
-        let scope = first.scope;
+        first.settle();
+        for tag in unanswered {
+            if self.overtaken.len() == self.slots.len() {
+                self.overtaken.pop_front();
+            }
+            self.overtaken.push_back(tag);
+        }
         self.end_slots(scope.outcome(), |slot| scope.covers(&slot.task.command));
         Ok(true)
     }

@@ -1,20 +1,22 @@
 //! A target's requests, from their submission to their completion.
 //!
-//! A command waits until there is a channel, a credit and a slot. Then its buffer is lent, and it
-//! is sent. Whatever ends it, it completes only once the loan has been revoked.
+//! A command waits until there is a credit and a slot. Then its buffer is lent, and it is sent.
+//! Whatever ends it, it completes only once the loan has been revoked.
 
 mod arrivals;
+mod doubts;
 mod management;
 
 use alloc::{collections::VecDeque, vec::Vec};
 use core::{mem, task::Poll, time::Duration};
 
+use doubts::Doubts;
 use ibbus::Status;
 use management::Management;
 pub use management::{MANAGEMENT_TIMEOUT, Scope};
-use ribs_wire::srp::{Header, IuType};
+use ribs_wire::srp::{Header, IuType, ResponseCode};
 
-use crate::{Command, Fault, Loan, Transfer};
+use crate::{Command, Fault, Loan, Luns, Transfer};
 
 /// The most requests that an initiator holds, from submission until their completion is taken.
 pub const CAPACITY: usize = 256;
@@ -60,6 +62,9 @@ pub enum Outcome {
     Interrupted,
     /// At the submitter's wish. It may have been executed likewise.
     Aborted,
+    /// It was not sent, and is to be submitted again once the initiator has stopped
+    /// [holding](Initiator::holding_until).
+    Deferred,
     /// It was not sent, as the target has been away for too long or was never there.
     Unreachable,
     /// It was not sent, as the initiator is full or its buffer could not be lent.
@@ -94,7 +99,7 @@ enum State {
     /// There has been no channel yet, or will be none again.
     Closed,
     Online,
-    /// Commands wait for the next channel.
+    /// Commands are deferred to the next channel.
     Holding {
         until: Duration,
     },
@@ -105,7 +110,7 @@ enum State {
 #[derive(Debug)]
 pub struct Initiator<R> {
     state: State,
-    /// How long commands wait after a channel has ended.
+    /// How long commands are deferred after a channel has ended.
     hold: Duration,
     /// The request limit, which the target may take below zero.
     credits: i32,
@@ -116,6 +121,13 @@ pub struct Initiator<R> {
     slots: Vec<Option<Slot<R>>>,
     /// No command is sent while there is any. Only the first is under way.
     managing: VecDeque<Management<R>>,
+    doubts: Doubts,
+    refusal: Option<(u8, ResponseCode)>,
+    /// The units that have been sent a command.
+    addressed: Luns,
+    /// The tags of the latest commands that task management has ended on this channel, as many as
+    /// there are slots. The response to each may still come.
+    overtaken: VecDeque<u64>,
     /// What the target's requests are owed.
     replies: VecDeque<Header>,
     done: VecDeque<(R, Outcome)>,
@@ -144,6 +156,10 @@ impl<R: Request> Initiator<R> {
             waiting: queue(CAPACITY)?,
             slots,
             managing: queue(CAPACITY)?,
+            doubts: Doubts::new()?,
+            refusal: None,
+            addressed: Luns::default(),
+            overtaken: queue(depth)?,
             replies: queue(MAX_REPLIES)?,
             done: queue(CAPACITY)?,
             fault: None,
@@ -157,6 +173,7 @@ impl<R: Request> Initiator<R> {
             return Err((request, Outcome::Unreachable));
         }
         let request = self.admit(request)?;
+        self.doubts.retry_for(&command);
         self.waiting.push_back(Task { request, command });
         Ok(())
     }
@@ -188,6 +205,11 @@ impl<R: Request> Initiator<R> {
         self.state == State::Online
     }
 
+    /// Until when commands are deferred, unless there is a login first.
+    pub fn holding_until(&self) -> Option<Duration> {
+        if let State::Holding { until } = self.state { Some(until) } else { None }
+    }
+
     /// A login has succeeded.
     pub fn connected(&mut self, credits: i32) {
         (self.state, self.credits, self.fault) = (State::Online, credits, None);
@@ -206,14 +228,14 @@ impl<R: Request> Initiator<R> {
         self.fault.take()
     }
 
-    /// Lets commands wait for a lost channel from now on, as if it had only just ended.
+    /// Defers commands from now on, as if a lost channel had only just ended.
     pub fn hold_again(&mut self, now: Duration) {
         if self.state != State::Closed {
             self.expect(now);
         }
     }
 
-    /// Lets commands wait for a channel, even the first.
+    /// Defers commands until there is a channel, even the first.
     pub fn expect(&mut self, now: Duration) {
         if !self.is_online() {
             self.state = State::Holding { until: now.saturating_add(self.hold) };
@@ -265,8 +287,11 @@ impl<R: Request> Initiator<R> {
                         true
                     });
             if !progress {
-                return;
+                break;
             }
+        }
+        if self.holding_until().is_some() {
+            self.end_waiting(Outcome::Deferred, |_| true);
         }
     }
 
@@ -293,14 +318,21 @@ impl<R: Request> Initiator<R> {
         }
     }
 
-    /// Commands go in their order, so one whose loan is pending holds up the others.
+    /// A unit's commands go in their order, and one whose loan is pending holds up the others.
     fn send_command(&mut self, transport: &mut impl Transport<R>) -> ibbus::Result<bool> {
         // The last credit is for task management, unless it is the only one that we would ever get.
         let awaits_answer = |slot: &Slot<R>| matches!(slot.stage, Stage::Sent { .. });
         if self.credits <= self.slots.iter().flatten().any(awaits_answer).into() {
             return Ok(false);
         }
-        let Some((index, slot)) = next_to_send(&mut self.slots, &mut self.waiting) else {
+        if self.send_reset(transport)? {
+            return Ok(true);
+        }
+        let next = || {
+            let index = self.waiting.iter().position(|task| !self.doubts.hold_up(&task.command));
+            self.waiting.remove(index?)
+        };
+        let Some((index, slot)) = next_to_send(&mut self.slots, next) else {
             return Ok(false);
         };
         let Task { request, command } = &slot.task;
@@ -315,6 +347,7 @@ impl<R: Request> Initiator<R> {
         };
         self.last_tag += 1;
         self.credits -= 1;
+        self.addressed.insert(command.lun);
         slot.stage = Stage::Sent { tag: self.last_tag };
         transport.send(command.encode(self.last_tag, &loan, &mut [0; _])).map(|()| true)
     }
@@ -327,8 +360,15 @@ impl<R: Request> Initiator<R> {
     fn leave(&mut self, state: State) {
         self.state = state;
         self.replies.clear();
+        self.overtaken.clear();
+        self.doubts.renew();
+        for Slot { task: Task { command, .. }, stage } in self.slots.iter().flatten() {
+            if matches!(stage, Stage::Sent { .. }) && command.may_change_the_medium() {
+                self.doubts.add(command.lun);
+            }
+        }
         self.end_slots(Outcome::Interrupted, |_| true);
-        self.managing.iter_mut().for_each(Management::settle);
+        self.managing.iter_mut().for_each(|it| it.give_up(&mut self.doubts));
     }
 
     /// Those that have an outcome keep it.
@@ -350,18 +390,18 @@ impl<R: Request> Initiator<R> {
     }
 }
 
-/// The slot that is being lent, or else a free one with the oldest waiting command in it.
-fn next_to_send<'a, R>(
-    slots: &'a mut [Option<Slot<R>>],
-    waiting: &mut VecDeque<Task<R>>,
-) -> Option<(usize, &'a mut Slot<R>)> {
+/// The slot that is being lent, or else a free one with the `next` command in it.
+fn next_to_send<R>(
+    slots: &mut [Option<Slot<R>>],
+    next: impl FnOnce() -> Option<Task<R>>,
+) -> Option<(usize, &mut Slot<R>)> {
     let is_lending =
         |place: &Option<Slot<R>>| matches!(place, Some(Slot { stage: Stage::Lending, .. }));
     let index =
         slots.iter().position(is_lending).or_else(|| slots.iter().position(Option::is_none))?;
     let place = slots.get_mut(index)?;
     if place.is_none() {
-        *place = Some(Slot { task: waiting.pop_front()?, stage: Stage::Lending });
+        *place = Some(Slot { task: next()?, stage: Stage::Lending });
     }
     Some((index, place.as_mut()?))
 }

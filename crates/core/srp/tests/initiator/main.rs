@@ -150,6 +150,103 @@ fn a_unit_reset_ends_that_units_commands_first_and_no_others() {
 }
 
 #[test]
+fn an_old_tag_is_good_for_one_response_and_only_after_task_management() {
+    // Answered already, overtaken and then answered, task management's own, and an earlier channel's.
+    for (tags, reconnects) in [(&[1][..], false), (&[2, 2], false), (&[3], false), (&[2], true)] {
+        let mut rig = Rig::online(8);
+        (0..2).for_each(|_| rig.write(0));
+        rig.receive(&response(1).0);
+        rig.manage(Scope::Unit(0));
+        rig.receive(&management_response(3, 0));
+        if reconnects {
+            rig.reconnect();
+        }
+        for &tag in tags {
+            assert!(rig.initiator.is_online());
+            rig.receive(&response(tag).0);
+        }
+        assert_eq!(rig.initiator.take_fault(), Some(Fault::Malformed("a response to no request")));
+    }
+}
+
+#[test]
+fn a_unit_with_an_unanswered_write_gets_no_command_until_it_is_reset() {
+    let mut rig = Rig::online(8);
+    rig.write(1);
+    rig.submit(2, Direction::FROM_DEVICE);
+    rig.reconnect();
+    assert_eq!(rig.resets(), [(1, 3)]);
+    // The reset is owed until it is answered.
+    rig.reconnect();
+    [1, 2].into_iter().for_each(|lun| rig.write(lun));
+    assert_eq!(rig.sent(), [(IuType::TSK_MGMT, 4), (IuType::CMD, 5)]);
+    rig.receive(&response(5).0);
+    rig.receive(&management_response(4, 0));
+    rig.receive(&response(6).0);
+    assert_eq!(rig.done[2..], [(3, GOOD), (2, GOOD)]);
+    rig.reconnect();
+    assert_eq!(rig.sent(), []);
+}
+
+#[test]
+fn a_reset_that_is_not_confirmed_is_made_after_the_next_login() {
+    type Event = fn(&mut Rig);
+    let cases: [(Event, &[u64]); 5] = [
+        (|rig| rig.receive(&management_response(3, 0)), &[]),
+        (|rig| rig.receive(&management_response(3, 5)), &[1]),
+        (|rig| rig.wait(MANAGEMENT_TIMEOUT), &[1]),
+        (|rig| rig.manage(Scope::Target), &[1, 200]),
+        (
+            |rig| {
+                rig.wait(MANAGEMENT_TIMEOUT);
+                rig.manage(Scope::Unit(7));
+            },
+            &[1, 7],
+        ),
+    ];
+    for (event, owed) in cases {
+        let mut rig = Rig::online(8);
+        [1, 200].into_iter().for_each(|lun| rig.submit(lun, Direction::FROM_DEVICE));
+        rig.manage(Scope::Unit(1));
+        event(&mut rig);
+        rig.reconnect();
+        assert_eq!(rig.resets().into_iter().map(|(lun, _)| lun).collect::<Vec<_>>(), owed);
+    }
+}
+
+#[test]
+fn a_unit_that_cannot_be_reset_is_only_identified() {
+    const INQUIRY: u8 = 0x12;
+    let mut rig = Rig::online(8);
+    rig.write(0);
+    rig.reconnect();
+    rig.write(0);
+    rig.command(0, Direction::FROM_DEVICE, INQUIRY);
+    rig.receive(&management_response(2, 5));
+    assert_eq!(rig.initiator.take_refusal(), Some((0, ResponseCode::FAILED)));
+    rig.receive(&response(3).0);
+    rig.write(0);
+    rig.receive(&management_response(4, 5));
+    assert_eq!(rig.initiator.take_refusal(), None);
+    rig.write(0);
+    rig.receive(&management_response(5, 0));
+    rig.receive(&response(6).0);
+    let interrupted = Outcome::Interrupted;
+    assert_eq!(rig.done[1..], [(1, interrupted), (2, GOOD), (3, interrupted), (4, GOOD)]);
+}
+
+#[test]
+fn an_abort_that_comes_too_late_may_be_refused() {
+    let mut rig = Rig::online(8);
+    rig.write(0);
+    rig.manage(Scope::Task(0));
+    rig.receive(&response(1).0);
+    rig.receive(&management_response(2, 5));
+    assert!(rig.initiator.is_online());
+    assert_eq!(rig.done, [(0, GOOD), (1, Outcome::Managed)]);
+}
+
+#[test]
 fn an_abort_names_its_task() {
     let mut rig = Rig::online(8);
     (0..2).for_each(|_| rig.write(3));
@@ -178,26 +275,27 @@ fn management_that_fails_ends_the_channel() {
 }
 
 #[test]
-fn commands_wait_for_a_lost_target_but_not_for_ever() {
+fn commands_are_deferred_for_a_lost_target_but_not_for_ever() {
     let mut rig = Rig::offline();
     rig.write(0);
     rig.connect(8);
     rig.initiator.lose(rig.now, Fault::Disconnected);
-    rig.write(0);
     rig.wait(HOLD - Duration::from_millis(1));
-    rig.connect(8);
-    rig.receive(&response(1).0);
-    assert_eq!(rig.done, [(0, Outcome::Unreachable), (1, GOOD)]);
-
-    rig.initiator.lose(rig.now, Fault::Disconnected);
     rig.write(0);
-    rig.wait(HOLD);
+    assert_eq!(rig.initiator.holding_until(), Some(HOLD));
+    rig.wait(Duration::from_millis(1));
     rig.write(0);
-    assert_eq!(rig.done[2..], [(2, Outcome::Unreachable), (3, Outcome::Unreachable)]);
-
     rig.initiator.hold_again(rig.now);
+    rig.write(0);
+    let outcomes = [Outcome::Unreachable, Outcome::Deferred].repeat(2);
+    assert_eq!(rig.done, outcomes.into_iter().enumerate().collect::<Vec<_>>());
+
+    // So are those that were waiting for a credit.
+    rig.connect(0);
     (0..=CAPACITY).for_each(|_| rig.write(0));
     assert_eq!(rig.done[4..], [(4 + CAPACITY, Outcome::Unsent(Status::QUEUE_FULL))]);
+    rig.reconnect();
+    assert!(rig.done[5..].iter().map(|it| it.1).eq([Outcome::Deferred; CAPACITY]));
 }
 
 #[test]

@@ -150,8 +150,11 @@ proptest! {
         ended.sort_unstable();
         prop_assert!(ended.into_iter().eq(0..rig.submitted));
 
-        let commands = rig.wire.sent.iter().filter(|iu| header(iu).kind() == IuType::CMD);
-        let ids = commands.map(|iu| Descriptor::read_from_suffix(iu).unwrap().1.key());
-        prop_assert!(ids.is_sorted_by(|a, b| a < b), "commands were repeated or reordered");
+        for lun in 0..3 {
+            let commands = rig.wire.sent.iter().filter(|iu| header(iu).kind() == IuType::CMD);
+            let ids = commands.map(|iu| Descriptor::read_from_suffix(iu).unwrap().1.key());
+            let ids = ids.filter(|&id| record.luns[id as usize] == Some(lun));
+            prop_assert!(ids.is_sorted_by(|a, b| a < b), "commands were repeated or reordered");
+        }
     }
 }

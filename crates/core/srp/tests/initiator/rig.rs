@@ -3,8 +3,10 @@
 use std::{task::Poll, time::Duration};
 
 use ibbus::{Status, verbs::Direction};
-use ribs_srp::{Command, Initiator, Loan, Outcome, Request, Scope, Transfer, Transport};
-use ribs_wire::srp::{Descriptor, Header, IuType, ResponseFlags, Rsp, TaskAttribute};
+use ribs_srp::{Command, Fault, Initiator, Loan, Outcome, Request, Scope, Transfer, Transport};
+use ribs_wire::srp::{
+    Descriptor, Header, IuType, ResponseFlags, Rsp, TaskAttribute, TaskFunction, TskMgmt,
+};
 use zerocopy::FromBytes;
 
 pub const DEPTH: usize = 4;
@@ -142,10 +144,15 @@ impl Rig {
     }
 
     pub fn submit(&mut self, lun: u8, direction: Direction) {
+        self.command(lun, direction, 0);
+    }
+
+    pub fn command(&mut self, lun: u8, direction: Direction, operation_code: u8) {
         self.start(|initiator, io| {
             let (id, transfer) = (io.id, Some(Transfer { direction, length: LENGTH }));
             let attribute = TaskAttribute::SIMPLE;
-            initiator.submit(io, Command { id, lun, attribute, cdb: [0; 16], transfer })
+            initiator
+                .submit(io, Command { id, lun, attribute, cdb: [operation_code; 16], transfer })
         });
     }
 
@@ -165,6 +172,21 @@ impl Rig {
         }
         self.initiator.receive(self.now, iu);
         self.advance();
+    }
+
+    /// Ends the channel, forgets what was sent by it, and logs in again.
+    pub fn reconnect(&mut self) {
+        self.initiator.lose(self.now, Fault::Disconnected);
+        self.advance();
+        self.wire.sent.clear();
+        self.connect(8);
+    }
+
+    /// The LUN and tag of each reset that has been sent.
+    pub fn resets(&self) -> Vec<(u64, u64)> {
+        let all = self.wire.sent.iter().filter_map(|iu| TskMgmt::read_from_bytes(iu).ok());
+        let resets = all.filter(|it| it.function() == TaskFunction::LOGICAL_UNIT_RESET);
+        resets.map(|it| (it.lun() >> 48, it.tag())).collect()
     }
 
     pub fn sent(&self) -> Vec<(IuType, u64)> {

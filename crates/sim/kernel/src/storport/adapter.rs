@@ -3,6 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     rc::Rc,
+    time::Duration,
 };
 
 use ribs_sim_base::Topic;
@@ -21,7 +22,12 @@ constants! {
         ExtFunctionGetDeviceObjects, STOR_STATUS_SUCCESS, STOR_STATUS_INVALID_PARAMETER;
 }
 
-pub(super) const EXPORTS: &[Export] = exports![StorPortExtendedFunction, StorPortNotification];
+pub(super) const EXPORTS: &[Export] = exports![
+    StorPortExtendedFunction,
+    StorPortNotification,
+    StorPortPauseDevice,
+    StorPortResumeDevice
+];
 
 const EXTENSION: &str = "miniport's device extension";
 /// Microsoft documents some handlers as running at DIRQL, and makes no exception for virtual ones.
@@ -250,6 +256,25 @@ impl Adapter {
         k.storport.adapters.borrow_mut().retain(|other| !Rc::ptr_eq(other, self));
         k.free(EXTENSION, self.extension);
     }
+}
+
+fn StorPortPauseDevice(
+    k: &Kernel,
+    extension: *mut u8,
+    path: u8,
+    target: u8,
+    lun: u8,
+    seconds: u32,
+) -> u8 {
+    let (adapter, time) = (Adapter::named(k, extension), Duration::from_secs(seconds.into()));
+    if path == 0 {
+        adapter.pause(k, Address { target, lun }, time);
+    }
+    (path == 0).into()
+}
+
+fn StorPortResumeDevice(k: &Kernel, extension: *mut u8, path: u8, target: u8, lun: u8) -> u8 {
+    StorPortPauseDevice(k, extension, path, target, lun, 0)
 }
 
 /// Of the variable arguments, no notification here takes more than two.

@@ -53,7 +53,7 @@ impl StorageAdapter<'_> {
         self.adapter.submit(self.kernel, address, Kind::Of(operation))
     }
 
-    /// Gives what `HwStorResetBus` returned, once every request has been completed.
+    /// Gives what `HwStorResetBus` returned.
     pub fn reset_bus(&self) -> Task<bool> {
         let adapter = self.adapter.clone();
         self.kernel.spawn("Storport", move |k| {

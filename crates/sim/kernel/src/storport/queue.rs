@@ -14,7 +14,7 @@ use super::{
     Address, Operation, Reply, Submitted,
     abi::*,
     adapter::{Adapter, State},
-    request::{Block, Kind},
+    request::{Block, Kind, is_busy},
     require,
 };
 use crate::{Kernel, abi::*};
@@ -24,7 +24,7 @@ const SENDERS: usize = 2;
 /// The defaults of `BusyPauseTime` and `BusyRetryCount`.
 const BUSY_PAUSE: Duration = Duration::from_millis(250);
 const BUSY_RETRIES: u32 = 20;
-/// For every request but a command, and for what a bus reset has left outstanding.
+/// For every request but a command.
 const TIMEOUT: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_secs(1);
 
@@ -74,6 +74,8 @@ pub(super) struct Queue {
     is_watched: Cell<bool>,
     /// No command is started meanwhile.
     resets: Cell<usize>,
+    /// The units whose commands the miniport wants none of, and until when.
+    pauses: RefCell<Vec<(Address, Duration)>>,
 }
 
 impl Adapter {
@@ -116,6 +118,18 @@ impl Adapter {
         }
     }
 
+    /// Replaces any earlier pause of the unit. A command is not timed while it waits here.
+    pub fn pause(self: &Rc<Self>, k: &Kernel, address: Address, time: Duration) {
+        self.queue.pauses.borrow_mut().retain(|&(other, _)| other != address);
+        self.queue.pauses.borrow_mut().push((address, k.now() + time));
+        self.dispatch_after(k, time);
+    }
+
+    fn dispatch_after(self: &Rc<Self>, k: &Kernel, time: Duration) {
+        let this = self.clone();
+        k.set_timer("Storport's pause", time, move |k| this.dispatch(k));
+    }
+
     /// The place in the queue of the first request whose turn has come.
     fn next(&self, k: &Kernel) -> Option<usize> {
         let (active, limits) = (self.queue.active.borrow(), self.configuration.get());
@@ -124,11 +138,13 @@ impl Adapter {
             active.len() < limits.MaxNumberOfIO as usize
                 && of_unit < limits.InitialLunQueueDepth as usize
         };
+        let pauses = self.queue.pauses.borrow();
+        let is_paused = |address| pauses.iter().any(|&(it, end)| it == address && end > k.now());
         self.queue.waiting.borrow().iter().position(|it| match (&it.kind, self.state.get()) {
             (Kind::Flush | Kind::Pnp(_), _) | (_, State::Gone) => true,
             _ if it.not_before > k.now() => false,
             (_, State::Running) if it.is_command() => {
-                self.queue.resets.get() == 0 && has_room(it.address)
+                self.queue.resets.get() == 0 && !is_paused(it.address) && has_room(it.address)
             }
             (_, state) => !it.is_command() && matches!(state, State::Running | State::Paused),
         })
@@ -192,13 +208,15 @@ impl Adapter {
                 request.ends(&it.request) && it.accepted.is_some_and(|at| at <= began)
             };
             let any_left = self.queue.active.borrow().iter().any(is_left);
-            check_reset(k, !any_left);
+            if any_left {
+                let rule = "a reset or an abort succeeded, and left a request outstanding";
+                k.bug_check(STORAGE_MINIPORT_ERROR, rule);
+            }
         }
-        if reply.srb_status == SRB_STATUS_BUSY && request.retries < BUSY_RETRIES {
+        if is_busy(reply.srb_status, reply.scsi_status) && request.retries < BUSY_RETRIES {
             (request.retries, request.not_before) = (request.retries + 1, k.now() + BUSY_PAUSE);
             self.queue.waiting.borrow_mut().push_front(request);
-            let this = self.clone();
-            k.set_timer("Storport's pause", BUSY_PAUSE, move |k| this.dispatch(k));
+            self.dispatch_after(k, BUSY_PAUSE);
         } else {
             request.fate.finish(reply);
         }
@@ -247,30 +265,18 @@ impl Adapter {
         self.dispatch(k);
     }
 
-    /// Says what the miniport does. If that is no success, the requests get some time.
+    /// Says what the miniport does. Either way it has to complete its requests first.
     pub fn reset_bus(self: &Rc<Self>, k: &Kernel) -> bool {
         let Queue { active, resets, starting, calls, .. } = &self.queue;
         resets.update(|count| count + 1);
         k.wait_until("HwStorStartIo", None, || starting.get() == 0);
         let (began, handler) = (calls.get(), self.driver.data.HwResetBus);
-        let is_clear = || active.borrow().iter().all(|it| it.began >= began);
         let succeeded = k.at_irql(DISPATCH_LEVEL, || self.ask(k, "HwStorResetBus", handler, 0));
-        check_reset(k, !succeeded || is_clear());
-        if !k.wait_until("the requests of a bus that was reset", Some(TIMEOUT), is_clear) {
-            let rule = format!("a SCSI request is still outstanding {TIMEOUT:?} after a bus reset");
-            k.bug_check(STORAGE_MINIPORT_ERROR, rule);
+        if active.borrow().iter().any(|it| it.began < began) {
+            k.bug_check(STORAGE_MINIPORT_ERROR, "HwStorResetBus left a request outstanding");
         }
         resets.update(|count| count - 1);
         self.dispatch(k);
         succeeded
-    }
-}
-
-fn check_reset(k: &Kernel, is_clear: bool) {
-    if !is_clear {
-        k.bug_check(
-            STORAGE_MINIPORT_ERROR,
-            "a reset or an abort succeeded, and left a request outstanding",
-        );
     }
 }

@@ -81,6 +81,11 @@ impl Reply {
     }
 }
 
+/// Whether Storport sends a request that has ended so again.
+pub(super) fn is_busy(srb_status: u8, scsi_status: u8) -> bool {
+    srb_status == SRB_STATUS_BUSY || [SCSISTAT_BUSY, SCSISTAT_QUEUE_FULL].contains(&scsi_status)
+}
+
 /// The fate of a request.
 #[derive(Clone, Debug, Default)]
 pub struct Submitted(Rc<(Cell<bool>, RefCell<Option<Reply>>)>);
@@ -204,7 +209,7 @@ impl Block {
             ),
             (transferred <= length, "with more data than its buffer holds"),
             (
-                srb_status != SRB_STATUS_BUSY || transferred == length,
+                !is_busy(srb_status, it.ScsiStatus) || transferred == length,
                 "as busy, with another length",
             ),
             (
