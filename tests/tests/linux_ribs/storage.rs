@@ -1,12 +1,17 @@
 //! Linux's `ib_srpt` as the target, with disks that are files in the guest's memory.
 
-use std::time::Duration;
+mod forgeries;
+mod wiretap;
+
+use std::{mem::take, time::Duration};
 
 use ribs_sim::{DiskLoad, MachineId, Options, World, block_command};
 use ribs_sim_hca::Model;
-use ribs_sim_kernel::{Address, DeviceInfo, Operation, Payload, Reply};
+use ribs_sim_kernel::{Address, DeviceInfo, Operation, Payload, Reply, Submitted};
 use ribs_tests::traced;
+use ribs_wire::header::Operation as Transfer;
 
+use self::wiretap::Wiretap;
 use crate::{
     linux::{self, Shell},
     site::*,
@@ -14,7 +19,7 @@ use crate::{
 
 ribs_wdk_abi::constants! {
     u8: SRB_STATUS_BUS_RESET, SRB_STATUS_SELECTION_TIMEOUT, SRB_STATUS_ERROR,
-        SRB_STATUS_DATA_OVERRUN;
+        SRB_STATUS_DATA_OVERRUN, SRB_STATUS_ABORTED, SRB_STATUS_NO_DEVICE;
 }
 
 const SIZES: [usize; 2] = [32 << 20, 4 << 20];
@@ -23,13 +28,15 @@ const CONFIGFS: &str = "/sys/kernel/config/target";
 
 /// Only alpha gets an ACL.
 #[test]
-fn s1_ib_srpt_is_found_and_keeps_every_acknowledged_write() {
+fn s1_s2_ib_srpt_is_found_and_keeps_every_acknowledged_write() {
     let machines = [
         ("alpha", Model::Lx, &[][..]),
         ("never", Model::Lx, &["IocPollInterval=0"]),
         ("polling", Model::Lx, &["IocPollInterval=2000"]),
+        ("cabled", Model::Lx, &[]),
     ];
     let mut site = Site::boot(Options::default(), &machines);
+    let tap = Wiretap::attach(&mut site);
     let [large, small] = SIZES;
     site.run(&format!(
         "modprobe ib_mthca; modprobe -a ib_umad ib_uverbs target_core_file
@@ -41,17 +48,22 @@ fn s1_ib_srpt_is_found_and_keeps_every_acknowledged_write() {
          done
          until grep -q ACTIVE /sys/class/infiniband/mthca0/ports/1/state; do sleep 0.2; done"
     ));
+    forgeries::malformed_discovery_replies_are_refused(&mut site);
     each_mode_finds_a_late_target_when_it_should(&mut site);
-    the_devices_are_what_ibsrpdm_reports(&mut site);
+    the_devices_are_what_ibsrpdm_reports(&mut site, &tap);
     let initiator = the_log_has_what_the_acl_needs(&mut site);
     a_host_that_starts_later_finds_the_disks_by_itself(&mut site);
     commands_and_task_management_are_answered(&mut site);
-    mixed_io_matches_the_backing_file(&mut site);
+    aborts_are_answered(&mut site, &tap);
+    mixed_io_matches_the_backing_file(&mut site, &tap);
 
     let mut load = DiskLoad::new(2, DISKS[1], small);
     load.max_blocks = 128;
     the_cable_is_pulled(&mut site, &mut load);
     the_target_is_unloaded(&mut site, &mut load, &initiator);
+    forgeries::s2_a_credit_request_follows_the_login(&mut site, &tap);
+    forgeries::malformed_srp_replies_are_refused(&mut site);
+    io_resumes(&mut site, &mut load);
 
     let alpha = site.machines[0];
     let removed = site.world()[alpha].remove_all();
@@ -125,22 +137,31 @@ fn hca(site: &mut Site, machine: MachineId) -> String {
     site.world()[machine].devices().0.swap_remove(0).instance_path
 }
 
+fn rescan(site: &mut Site, machine: MachineId) {
+    let hca = hca(site, machine);
+    site.world()[machine].rescan(&hca);
+}
+
+fn await_trace(site: &mut Site, machine: &str, words: &str) {
+    site.wait_for(words, |world| traced(world, machine, &[words]).then_some(()));
+}
+
 fn each_mode_finds_a_late_target_when_it_should(site: &mut Site) {
-    let [alpha, never, polling] = site.machines[..] else { unreachable!() };
-    site.run(&load_target());
+    let [alpha, never, polling, cabled] = site.machines[..] else { unreachable!() };
     await_devices(site, polling, 2);
-    assert_eq!(devices(site.world(), alpha), []);
-    for machine in [never, alpha] {
-        let hca = hca(site, machine);
-        site.world()[machine].rescan(&hca);
+    assert_eq!([alpha, cabled].map(|machine| devices(site.world(), machine)), [[], []]);
+    [never, alpha].into_iter().for_each(|machine| rescan(site, machine));
+    // The links of `never` and `cabled` drop and come back.
+    for card in [site.cards[1].guid, site.cards[3].guid] {
+        site.world().fabric.set_plugged(card, 1, true);
     }
-    await_devices(site, alpha, 2);
+    [alpha, cabled].into_iter().for_each(|machine| await_devices(site, machine, 2));
     let story =
         ["DriverEntry of RibsIou", r"AddDevice of RibsIou for RIBS\V", "AddDevice of RibsSrp"];
     assert!(traced(site.world(), "alpha", &story) && traced(site.world(), "polling", &story));
 }
 
-fn the_devices_are_what_ibsrpdm_reports(site: &mut Site) {
+fn the_devices_are_what_ibsrpdm_reports(site: &mut Site, tap: &Wiretap) {
     let printed = site.run("ibsrpdm");
     let field = |name: &str| {
         let mut lines = printed.lines().filter_map(|line| line.trim().strip_prefix(name));
@@ -158,9 +179,9 @@ fn the_devices_are_what_ibsrpdm_reports(site: &mut Site) {
 
     // A target's port ID is the digits of its service's name, and its controller's GUID.
     let service = field("service[  0]:");
-    let (_, digits) = service.split_once("/ SRP.T10:").unwrap();
-    let words = format!("cannot log in to target 0x{digits}{guid}");
-    site.wait_for(&words, |world| traced(world, "alpha", &[&words]).then_some(()));
+    let (id, digits) = service.split_once(" / SRP.T10:").unwrap();
+    await_trace(site, "alpha", &format!("cannot log in to target 0x{digits}{guid}"));
+    assert_eq!(format!("{:016x}", tap.seen().request.unwrap().1.service_id()), id);
 }
 
 fn the_log_has_what_the_acl_needs(site: &mut Site) -> String {
@@ -213,9 +234,13 @@ fn await_ready(site: &mut Site, disk: Address) {
     panic!("{disk:?} stays away");
 }
 
-fn execute_on(site: &mut Site, disk: Address, operation: Operation) -> Reply {
+fn submit(site: &mut Site, disk: Address, operation: Operation) -> Submitted {
     let alpha = site.machines[0];
-    let request = site.world()[alpha].storage_adapter("scsi0").unwrap().submit(disk, operation);
+    site.world()[alpha].storage_adapter("scsi0").unwrap().submit(disk, operation)
+}
+
+fn execute_on(site: &mut Site, disk: Address, operation: Operation) -> Reply {
+    let request = submit(site, disk, operation);
     site.wait_for("a reply", |_| request.take())
 }
 
@@ -229,6 +254,32 @@ fn commands_and_task_management_are_answered(site: &mut Site) {
 
     assert!(execute(site, Operation::ResetUnit).is_success());
     DISKS.into_iter().for_each(|disk| await_ready(site, disk));
+    assert!(!traced(site.world(), "alpha", &["lost target"]));
+}
+
+/// Of a write whose data is held up, and of a read whose response is.
+fn aborts_are_answered(site: &mut Site, tap: &Wiretap) {
+    let cases = [
+        (Payload::Out([0x5a; 512].into()), Transfer::READ_RESPONSE_ONLY, "Found referenced"),
+        (Payload::In(512), Transfer::SEND_ONLY, "Sending TMR_TASK_DOES_NOT_EXIST"),
+    ];
+    for (payload, held, words) in cases {
+        let is_write = matches!(payload, Payload::Out(_));
+        let sender = if is_write { site.cards[0].guid } else { site.linux.guid };
+        tap.seen().losing = Some((sender, held));
+        let command = submit(site, DISKS[1], block_command(0, payload));
+        site.wait_for("a packet to be lost", |_| take(&mut tap.seen().has_lost).then_some(()));
+        let abort = submit(site, DISKS[1], Operation::Abort(command.clone()));
+        site.run(&format!("until dmesg | grep -q 'ABORT_TASK: {words}'; do sleep 0.1; done"));
+        tap.seen().losing = None;
+        assert!(site.wait_for("the abort", |_| abort.take()).is_success());
+        tap.seen().has_lost = false;
+        let reply = command.take().unwrap();
+        match is_write {
+            true => assert_eq!(reply.srb_status, SRB_STATUS_ABORTED),
+            false => assert!(reply.is_success() && reply.data == [0; 512], "{reply:?}"),
+        }
+    }
     assert!(!traced(site.world(), "alpha", &["lost target"]));
 }
 
@@ -246,7 +297,8 @@ fn work(site: &mut Site, load: &mut DiskLoad, bytes: usize) {
     work_until(site, load, |_, is_done| is_done);
 }
 
-fn mixed_io_matches_the_backing_file(site: &mut Site) {
+fn mixed_io_matches_the_backing_file(site: &mut Site, tap: &Wiretap) {
+    tap.seen().unanswered.clear();
     let mut load = DiskLoad::new(1, DISKS[0], SIZES[0]);
     load.budget = 256 << 20;
     // In parts, as each wait has a limit.
@@ -256,6 +308,7 @@ fn mixed_io_matches_the_backing_file(site: &mut Site) {
         });
     }
     assert!(load.failures.is_empty() && load.moved >= 256 << 20, "{:?}", load.failures);
+    assert_eq!(tap.seen().deepest, 32);
     let expected = sha1_smol::Sha1::from(load.disk()).digest();
     assert_eq!(site.run("sha1sum <disk0"), format!("{expected}  -\n"));
 }
@@ -269,8 +322,13 @@ fn begin_writes(site: &mut Site, load: &mut DiskLoad) {
 /// Some requests have failed, all of them cleanly, and the file has every write that was acknowledged.
 fn check_file(site: &mut Site, load: &mut DiskLoad) {
     // The last is the target's own word, such as a unit attention.
-    let clean = [SRB_STATUS_BUS_RESET, SRB_STATUS_SELECTION_TIMEOUT, SRB_STATUS_ERROR];
-    let failures = std::mem::take(&mut load.failures);
+    let clean = [
+        SRB_STATUS_BUS_RESET,
+        SRB_STATUS_SELECTION_TIMEOUT,
+        SRB_STATUS_NO_DEVICE,
+        SRB_STATUS_ERROR,
+    ];
+    let failures = take(&mut load.failures);
     assert!(!failures.is_empty() && failures.keys().all(|it| clean.contains(it)), "{failures:?}");
     let job = site.live.guests[0].start("cat disk1").unwrap();
     let file = site.live.wait(0, job, Duration::from_secs(120)).unwrap().stdout;
@@ -284,28 +342,37 @@ fn io_resumes(site: &mut Site, load: &mut DiskLoad) {
     assert!(load.failures.is_empty(), "{:?}", load.failures);
 }
 
+/// It stays out until Linux has used up its retries, and for longer than a command's timeout.
 fn the_cable_is_pulled(site: &mut Site, load: &mut DiskLoad) {
     let card = site.cards[0].guid;
     begin_writes(site, load);
     site.world().fabric.set_plugged(card, 1, false);
     load.budget = 0;
     work_until(site, load, |load, _| !load.failures.is_empty());
+    let (cdb, timeout) = (vec![0x12, 0, 0, 0, 36, 0], Duration::from_secs(10));
+    let held =
+        submit(site, DISKS[0], Operation::Command { cdb, payload: Payload::In(36), timeout });
+    pause(site, 20);
     site.world().fabric.set_plugged(card, 1, true);
+    assert!(site.wait_for("the command that waited", |_| held.take()).is_success());
     work(site, load, 0);
     check_file(site, load);
     io_resumes(site, load);
 }
 
 fn the_target_is_unloaded(site: &mut Site, load: &mut DiskLoad, initiator: &str) {
-    let [_, never, polling] = site.machines[..] else { unreachable!() };
+    let [alpha, never, polling, _] = site.machines[..] else { unreachable!() };
     begin_writes(site, load);
     let unloading = site.start(&unload_target());
     work_until(site, load, |load, _| !load.failures.is_empty());
     load.budget = 0;
     site.live.finish(unloading);
-    await_devices(site, polling, 0);
+    rescan(site, alpha);
+    [polling, alpha].into_iter().for_each(|machine| await_devices(site, machine, 0));
 
+    // Nobody asks for a scan now.
     site.run(&format!("{}\n{}", load_target(), allow(initiator)));
+    await_disks(site);
     work(site, load, 0);
     check_file(site, load);
     io_resumes(site, load);

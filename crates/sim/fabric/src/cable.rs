@@ -35,6 +35,7 @@ pub enum Verdict {
 }
 
 pub type Hook = Box<dyn FnMut(Guid, &Packet<'_>) -> Verdict>;
+pub type Forger = Box<dyn FnMut(Guid, &Packet<'_>) -> Option<Vec<u8>>>;
 
 /// A link, and when its training ends.
 type Training = (Link, Duration);
@@ -62,6 +63,7 @@ pub struct Wiring {
     pub trace: Trace,
     pub topology: Topology,
     pub hook: Option<Hook>,
+    pub forger: Option<Forger>,
     pub impairments: Impairments,
     pub capture: Option<Capture>,
     pub training_time: Duration,
@@ -82,6 +84,7 @@ impl Wiring {
             plugs: plugs.map(Iterator::collect).collect(),
             topology,
             hook: None,
+            forger: None,
             impairments: Impairments::default(),
             capture: None,
             training_time: TRAINING_TIME,
@@ -233,6 +236,8 @@ impl Cable {
         let wiring = &mut *self.wiring.borrow_mut();
         let (now, node) = (wiring.clock.now(), self.end.node);
         let source = wiring.topology.nodes()[node].guid;
+        let forged = wiring.forger.as_mut().and_then(|forge| forge(source, packet));
+        let packet = &Packet { payload: forged.as_deref().unwrap_or(packet.payload), ..*packet };
         let delay = match wiring.hook.as_mut().map_or(Verdict::Pass, |hook| hook(source, packet)) {
             Verdict::Pass => Duration::ZERO,
             Verdict::Delay(delay) => delay,

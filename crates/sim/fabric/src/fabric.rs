@@ -138,6 +138,19 @@ impl Fabric {
         self.wiring.borrow_mut().hook = Some(Box::new(hook));
     }
 
+    /// Lets `forge` give each packet another payload, under right CRCs, before the hook sees it.
+    pub fn set_forger(
+        &mut self,
+        forge: impl FnMut(Guid, &Packet<'_>) -> Option<Vec<u8>> + 'static,
+    ) {
+        self.wiring.borrow_mut().forger = Some(Box::new(forge));
+    }
+
+    /// Sends a packet from a port, unknown to its node.
+    pub fn inject(&mut self, node: Guid, port: u8, packet: &Packet<'_>) {
+        Cable { wiring: self.wiring.clone(), end: self.end(node, port) }.send(packet);
+    }
+
     /// Harms packets that the hook has not dropped. Of several impairments, the oldest comes first.
     pub fn impair(&mut self, impairment: Impairment) -> Impaired {
         self.wiring.borrow_mut().impairments.add(impairment)
