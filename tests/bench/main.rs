@@ -1,35 +1,36 @@
-//! Measures the data path of the shipped mthca.sys, for `cargo xtask bench`.
+//! Measures the data path of the shipped mthca.sys, or with the argument `library` that of
+//! `ribs-user`, for `cargo xtask bench`.
 //!
 //! It prints a line for each row: the operation, the batch, and nanoseconds and kernel calls for
 //! each request. Under callgrind it also dumps a profile for each row, labelled with the operation,
-//! the batch, the number of requests and the addresses of the driver's image.
+//! the batch, the number of requests and, for the driver, the addresses of its image.
 
-#![expect(unsafe_code, reason = "posting, and callgrind's requests")]
+#![expect(unsafe_code, reason = "posting, exported functions, and callgrind's requests")]
 
 mod callgrind;
+mod driver;
+mod library;
+mod traffic;
 
-use std::{
-    array,
-    cell::RefCell,
-    rc::Rc,
-    slice,
-    sync::atomic::Ordering,
-    time::{Duration, Instant},
-};
+use std::{cell::RefCell, rc::Rc, time::Duration};
 
-use anyhow::{Result, ensure};
-use ibbus::verbs::{
-    Arm, Completion, CompletionStatus, Cq, GRH_SIZE, QpCapacity, QpKind, Receive, Segment, Work,
-};
+use anyhow::{Context, Result, ensure};
+use ibbus::verbs::QpCapacity;
 use ribs_infinihost::regs::UAR_BAR;
-use ribs_sim_kernel::Kernel;
-use ribs_tests::client::{Endpoint, Lab, Peer, Port, Route, SLOT, completions, settle};
+use ribs_sim_kernel::{Process, ProcessOptions};
+use ribs_tests::client::{Lab, Port};
 
-const DEPTH: usize = 256;
-/// Requests between two readings of the clock.
-const BURST: usize = 64;
+use crate::traffic::{BURST, DEPTH, Measure, SENDS, Step, Traffic};
+
+const CAPACITY: QpCapacity = QpCapacity {
+    sends: DEPTH,
+    receives: DEPTH,
+    send_segments: 1,
+    receive_segments: 1,
+    inline_bytes: 0,
+};
 /// A whole lap of the rings.
-const COUNTED_BURSTS: usize = DEPTH / BURST;
+const COUNTED_BURSTS: usize = DEPTH as usize / BURST;
 const TIMED_BURSTS: usize = 25;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,183 +56,68 @@ const ROWS: [(&str, Operation, &[usize]); 8] = [
     ("req_notify_cq", Operation::Notify, &[1]),
 ];
 
-/// Bursts of requests from the Ex to the Lx. Contents differ each time, so nothing stale passes.
-struct Traffic {
-    sender: Endpoint,
-    receiver: Endpoint,
-    route: Route,
-    connected: [Peer; 2],
-    first_id: u64,
-    polled: [Completion; BURST],
-}
-
-/// The time that a step's calls took.
-type Step = fn(&mut Traffic, &Kernel, usize, Measure) -> Result<Duration>;
-
-#[derive(Clone, Copy)]
-struct Measure(bool);
-
-impl Measure {
-    /// Times `calls`, less the cost of reading the clock, and has callgrind count them if asked.
-    fn of(self, calls: impl FnOnce()) -> Duration {
-        let toggle = || self.0.then(callgrind::toggle_collection);
-        toggle();
-        let (idle, start) = (Instant::now(), Instant::now());
-        calls();
-        let taken = start.elapsed().saturating_sub(start - idle);
-        toggle();
-        taken
-    }
-}
-
-impl Traffic {
-    fn id(&self, index: usize) -> u64 {
-        self.first_id + index as u64
-    }
-
-    fn message(&self, index: usize) -> Vec<u8> {
-        let id = self.id(index);
-        id.to_le_bytes().into_iter().cycle().take(1 + id as usize % 61).collect()
-    }
-
-    fn post_receives(&mut self, _: &Kernel, batch: usize, measure: Measure) -> Result<Duration> {
-        self.first_id += BURST as u64;
-        let segments: [Segment; BURST] =
-            array::from_fn(|at| self.receiver.segment(at * SLOT, SLOT));
-        let receives: [Receive; BURST] = array::from_fn(|at| Receive {
-            id: self.id(at),
-            segments: slice::from_ref(&segments[at]).into(),
-        });
-        let (queue, mut posted) = (&mut self.receiver.receives, 0);
-        // SAFETY: the buffer outlives the QP.
-        let time = measure
-            .of(|| receives.chunks(batch).for_each(|it| posted += unsafe { queue.post(it) }.count));
-        ensure!(posted as usize == BURST, "only {posted} receives were posted");
-        Ok(time)
-    }
-
-    fn post_sends(&mut self, _: &Kernel, batch: usize, measure: Measure) -> Result<Duration> {
-        let mut segments = [[Segment::default()]; BURST];
-        for (at, [segment]) in segments.iter_mut().enumerate() {
-            let message = self.message(at);
-            self.sender.buffer.write(at * SLOT, &message)?;
-            *segment = self.sender.segment(at * SLOT, message.len());
-        }
-        let route = &self.route;
-        let sends: [_; BURST] = array::from_fn(|at| route.datagram(self.id(at), &segments[at]));
-        let (queue, mut posted) = (&mut self.sender.sends, 0);
-        // SAFETY: the buffer outlives the QP.
-        let mut post = |batch| posted += unsafe { queue.post_datagrams(batch) }.count;
-        let time = measure.of(|| sends.chunks(batch).for_each(&mut post));
-        ensure!(posted as usize == BURST, "only {posted} sends were posted");
-        Ok(time)
-    }
-
-    /// Sends or RDMA writes on the RC QP, each from a slot to the same slot on the other side.
-    fn post_connected<const WRITE: bool>(
-        &mut self,
-        _: &Kernel,
-        batch: usize,
-        measure: Measure,
-    ) -> Result<Duration> {
-        self.first_id += BURST as u64;
-        let messages: [_; BURST] = array::from_fn(|at| (self.id(at), self.message(at)));
-        let ([sender, receiver], mut spans) = (&mut self.connected, Vec::new());
-        for (at, (_, message)) in messages.iter().enumerate() {
-            sender.buffer.write(at * SLOT, message)?;
-            spans.push([sender.region.span(at * SLOT..at * SLOT + message.len())?]);
-            if !WRITE {
-                receiver.receive(at as u64)?;
-            }
-        }
-        let requests: [_; BURST] = array::from_fn(|at| match WRITE {
-            true => Work::write(messages[at].0, &spans[at], receiver.remote(at * SLOT)),
-            false => Work::send(messages[at].0, &spans[at]),
-        });
-        let (queue, mut posted) = (&mut sender.sends, 0);
-        let time =
-            measure.of(|| requests.chunks(batch).for_each(|it| posted += queue.submit(it).count));
-        ensure!(posted as usize == BURST, "only {posted} requests were posted");
-        Ok(time)
-    }
-
-    /// Announces the RC QP's requests as [`Self::ring`] does, and checks what they did.
-    fn finish_connected<const WRITE: bool>(
-        &mut self,
-        k: &Kernel,
-        _: usize,
-        _: Measure,
-    ) -> Result<Duration> {
-        let [sender, receiver] = &mut self.connected;
-        sender.sends.submit(&[Work::write(0, &[], receiver.remote(0))]).status.ok()?;
-        self.polled.copy_from_slice(&completions(k, &mut sender.send_cq, BURST + 1)?[..BURST]);
-        completions(k, &mut receiver.receive_cq, if WRITE { 0 } else { BURST })?;
-        for (at, message) in (0..BURST).map(|at| (at, self.message(at))) {
-            let arrived = self.connected[1].read(at * SLOT, message.len())?;
-            ensure!(arrived == message, "request {at} did not carry its bytes");
-        }
-        self.check_polled().map(|()| Duration::ZERO)
-    }
-
-    /// A send that no QP takes, whose doorbell also announces those that rang in plain memory.
-    fn ring(&mut self, k: &Kernel, _: usize, _: Measure) -> Result<Duration> {
-        let nowhere = Route { qpn: 2, ..self.route };
-        self.sender.send(&[nowhere.datagram(0, &[])])?;
-        settle(k);
-        Ok(Duration::ZERO)
-    }
-
-    fn poll_sends(&mut self, k: &Kernel, batch: usize, measure: Measure) -> Result<Duration> {
-        let time = poll(&mut self.sender.send_cq, &mut self.polled, batch, measure)?;
-        completions(k, &mut self.sender.send_cq, 1)?;
-        self.check_polled().map(|()| time)
-    }
-
-    fn poll_receives(&mut self, _: &Kernel, batch: usize, measure: Measure) -> Result<Duration> {
-        let time = poll(&mut self.receiver.receive_cq, &mut self.polled, batch, measure)?;
-        for (at, completion) in self.polled.iter().enumerate() {
-            let length = (completion.length as usize).saturating_sub(GRH_SIZE);
-            let received = self.receiver.read(at * SLOT + GRH_SIZE, length)?;
-            ensure!(received == self.message(at), "{completion:?} is not what was sent");
-        }
-        self.check_polled().map(|()| time)
-    }
-
-    fn check_polled(&self) -> Result<()> {
-        for (at, completion) in self.polled.iter().enumerate() {
-            let expected = (self.id(at), CompletionStatus::SUCCESS);
-            ensure!((completion.id, completion.status) == expected, "unexpected {completion:?}");
-        }
-        Ok(())
-    }
-
-    /// Here the batch is only the room that a call is given.
-    fn poll_empty(&mut self, _: &Kernel, batch: usize, measure: Measure) -> Result<Duration> {
-        let (cq, room, mut found) = (&mut self.sender.send_cq, &mut self.polled[..batch], 0);
-        let time = measure.of(|| (0..BURST).for_each(|_| found += cq.poll(room).len()));
-        ensure!(found == 0, "an empty CQ gave {found} completions");
-        Ok(time)
-    }
-
-    fn notify(&mut self, _: &Kernel, _: usize, measure: Measure) -> Result<Duration> {
-        let cq = &mut self.receiver.receive_cq;
-        Ok(measure.of(|| (0..BURST).for_each(|_| cq.arm(Arm::NEXT))))
-    }
-}
-
-fn poll(cq: &mut Cq, room: &mut [Completion], batch: usize, measure: Measure) -> Result<Duration> {
-    let mut found = 0;
-    let time = measure.of(|| room.chunks_mut(batch).for_each(|room| found += cq.poll(room).len()));
-    ensure!(found == BURST, "only {found} of {BURST} requests completed");
-    Ok(time)
-}
-
 struct Bench {
     lab: Lab,
-    traffic: Rc<RefCell<Traffic>>,
+    /// The program that has the traffic, unless a client in the kernel has.
+    process: Option<Process>,
+    traffic: Rc<RefCell<Option<Traffic>>>,
 }
 
 impl Bench {
+    /// Also gives the end of its dumps' labels.
+    fn new(library: bool) -> Result<(Self, String)> {
+        let mut lab = Lab::usual()?;
+        lab.run(|k| Port::open_both(k).map(|_| k.sleep(Duration::from_secs(1))))?;
+        let (process, traffic, bounds) = if library {
+            let options = ProcessOptions::default();
+            let (process, task) =
+                lab.world.spawn_program(lab.machine, options, |system| library::traffic(&system));
+            (Some(process), lab.world.finish(&task)??, String::new())
+        } else {
+            let (traffic, image) = lab.run(driver::traffic)?;
+            (None, traffic, format!(" {} {}", image.start, image.end))
+        };
+        let mut bench = Self { lab, process, traffic: Rc::new(RefCell::new(Some(traffic))) };
+        // A card that has dropped a doorbell accepts that the next ones skip ahead.
+        bench.discard_doorbells(true);
+        bench.run(|traffic| {
+            traffic.datagram[0].arm(Measure::Not, SENDS);
+            Ok(())
+        })?;
+        bench.discard_doorbells(false);
+        Ok((bench, bounds))
+    }
+
+    fn discard_doorbells(&self, discard: bool) {
+        self.lab
+            .cards
+            .iter()
+            .for_each(|it| it.probe.inject(|faults| faults.discard_doorbells = discard));
+    }
+
+    /// Runs `body` on a thread of the traffic's owner.
+    fn run<T: 'static>(
+        &mut self,
+        body: impl FnOnce(&mut Traffic) -> Result<T> + 'static,
+    ) -> Result<T> {
+        let traffic = self.traffic.clone();
+        self.spawn(move || body(traffic.borrow_mut().as_mut().context("the traffic has ended")?))
+    }
+
+    fn spawn<T: 'static>(&mut self, body: impl FnOnce() -> Result<T> + 'static) -> Result<T> {
+        let Some(process) = self.process else { return self.lab.run(|_| body()) };
+        let task = self.lab.world[self.lab.machine].spawn_in(process, "step", body);
+        self.lab.world.finish(&task)?
+    }
+
+    fn finish(mut self) -> Result<()> {
+        let traffic = self.traffic.clone();
+        self.spawn(move || Ok(traffic.take().map(drop)))?;
+        let Lab { mut world, machine, .. } = self.lab;
+        self.process.map(|process| world.finish(&world[machine].kill(process))).transpose()?;
+        world.unload()
+    }
+
     fn kernel_calls(&self) -> u64 {
         self.lab.world[self.lab.machine].statistics().calls.values().sum()
     }
@@ -251,6 +137,7 @@ impl Bench {
     ) -> Result<(Duration, u64)> {
         let steps: &[(Option<Operation>, Step)] = match operation {
             Operation::RcSend => &[
+                (None, Traffic::post_receives::<true>),
                 (Some(operation), Traffic::post_connected::<false>),
                 (None, Traffic::finish_connected::<false>),
             ],
@@ -261,8 +148,8 @@ impl Bench {
             Operation::PollEmpty => &[(Some(operation), Traffic::poll_empty)],
             Operation::Notify => &[(Some(operation), Traffic::notify)],
             _ => &[
-                (Some(Operation::Receive), Traffic::post_receives),
-                (Some(Operation::Send), Traffic::post_sends),
+                (Some(Operation::Receive), Traffic::post_receives::<false>),
+                (Some(Operation::Send), Traffic::post_datagrams),
                 (None, Traffic::ring),
                 (Some(Operation::PollSends), Traffic::poll_sends),
                 (Some(Operation::PollReceives), Traffic::poll_receives),
@@ -270,11 +157,16 @@ impl Bench {
         };
         let mut cost = (Duration::ZERO, 0);
         for &(kind, step) in steps {
-            let (own, traffic) = (kind == Some(operation), self.traffic.clone());
-            let (batch, measure) = (if own { batch } else { BURST }, Measure(own && measured));
+            let own = kind == Some(operation);
+            let batch = if own { batch } else { BURST };
+            let measure = match self.process {
+                _ if !(own && measured) => Measure::Not,
+                Some(_) => Measure::InVerbs,
+                None => Measure::Throughout,
+            };
             let calls = self.kernel_calls();
-            self.lab.world[self.lab.machine].trap_bar(UAR_BAR, !measure.0);
-            let time = self.lab.run(move |k| step(&mut traffic.borrow_mut(), k, batch, measure))?;
+            self.lab.world[self.lab.machine].trap_bar(UAR_BAR, measure == Measure::Not);
+            let time = self.run(move |traffic| step(traffic, batch, measure))?;
             self.lab.world[self.lab.machine].trap_bar(UAR_BAR, true);
             if own {
                 cost = (time, self.kernel_calls() - calls);
@@ -300,29 +192,8 @@ impl Bench {
 }
 
 fn main() -> Result<()> {
-    let mut lab = Lab::usual()?;
-    let probe = lab.cards[0].probe.clone();
-    let (traffic, image) = lab.run(move |k| {
-        let [ex, lx] = Port::open_both(k)?;
-        let mut sender = Endpoint::new(&ex, DEPTH as u32, 1)?;
-        let receiver = Endpoint::new(&lx, DEPTH as u32, 1)?;
-        let (sends, receives) = (DEPTH as u32, DEPTH as u32);
-        let capacity =
-            QpCapacity { sends, receives, send_segments: 1, receive_segments: 1, inline_bytes: 0 };
-        let connected = Peer::pair_of([&ex, &lx], QpKind::RC, capacity)?;
-        k.sleep(Duration::from_secs(1));
-        // A card that has dropped a doorbell accepts that the next ones skip ahead.
-        probe.inject(|faults| faults.discard_doorbells = true);
-        sender.send_cq.arm(Arm::NEXT);
-        probe.inject(|faults| faults.discard_doorbells = false);
-
-        let (route, polled) = (sender.route_to(&receiver)?, [Completion::default(); BURST]);
-        let image = k.image(k.image_at(ex.code));
-        let traffic = Traffic { sender, receiver, route, connected, first_id: 0, polled };
-        Ok((traffic, image.base()..image.base() + image.size()))
-    })?;
-    let mut bench = Bench { lab, traffic: Rc::new(RefCell::new(traffic)) };
-
+    let (mut bench, bounds) =
+        Bench::new(std::env::args().nth(1).is_some_and(|it| it == "library"))?;
     let bursts = if callgrind::is_running() { COUNTED_BURSTS } else { TIMED_BURSTS };
     callgrind::start_instrumentation();
     for (name, operation, batches) in ROWS {
@@ -331,7 +202,7 @@ fn main() -> Result<()> {
             let costs = (0..bursts).map(|_| bench.burst(operation, batch, true));
             let mut costs = costs.collect::<Result<Vec<_>>>()?;
             let requests = bursts * BURST;
-            callgrind::dump(&format!("{name} {batch} {requests} {} {}", image.start, image.end));
+            callgrind::dump(&format!("{name} {batch} {requests}{bounds}"));
             costs.sort();
             let nanoseconds = costs[bursts / 2].0.as_nanos() as f64 / BURST as f64;
             let calls = costs.iter().map(|cost| cost.1).sum::<u64>() as f64 / requests as f64;
@@ -339,10 +210,9 @@ fn main() -> Result<()> {
         }
     }
 
+    let was_notified = |traffic: &mut Traffic| traffic.datagram[1].was_notified();
+    ensure!(!bench.run(was_notified)?, "the armed CQ had an event while it was empty");
     bench.burst(Operation::Send, BURST, false)?;
-    let Bench { mut lab, traffic } = bench;
-    let notified = traffic.borrow().receiver.notified.load(Ordering::Relaxed);
-    ensure!(notified == 1, "the armed CQ called its handler {notified} times");
-    lab.dispose(traffic)?;
-    lab.world.unload()
+    ensure!(bench.run(was_notified)?, "the armed CQ had no event");
+    bench.finish()
 }

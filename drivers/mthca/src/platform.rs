@@ -16,7 +16,8 @@ use ribs_mthca::{
 use ribs_wdm::{
     DeviceObject, Dispatch, Dpc, Event, Mutex, Next, NtStatus, Passive, SpinLock, Thread,
     hardware::{
-        Assigned, CommonBuffer, ConfigSpace, DmaAdapter, Interrupt, Mapping, Pinned, Registers,
+        Assigned, CommonBuffer, ConfigSpace, DmaAdapter, Interrupt, Mapping, MemoryRange, Pinned,
+        Registers,
     },
     info,
     pnp::Resources,
@@ -49,6 +50,11 @@ impl Windows {
             adapter: DmaAdapter::new(passive, pdo, MAX_TRANSFER)?,
             registration: SpinLock::new(None),
         })
+    }
+
+    /// The card's BARs are 64 bits wide, and so take two numbers each.
+    fn memory(&self, bar: u8) -> Option<MemoryRange> {
+        self.assigned.memory.get(usize::from(bar / 2)).copied().flatten()
     }
 
     /// Drops the one before, outside the lock. A registration keeps this value alive.
@@ -104,10 +110,12 @@ impl Pci for Windows {
         self.config.write(offset, bytes);
     }
 
+    fn bar(&self, bar: u8) -> Option<Range<u64>> {
+        self.memory(bar).map(MemoryRange::addresses)
+    }
+
     fn map_registers(&self, passive: &Passive, bar: u8, range: Range<u64>) -> Result<Registers> {
-        // The card's BARs are 64 bits wide, and so take two numbers each.
-        let memory = self.assigned.memory.get(usize::from(bar / 2)).copied().flatten();
-        let memory = memory.ok_or(Status::INVALID_PARAMETER.into());
+        let memory = self.memory(bar).ok_or(Status::INVALID_PARAMETER.into());
         memory.and_then(|memory| Registers::map(passive, memory, range)).map_err(refusal)
     }
 

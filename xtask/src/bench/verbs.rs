@@ -1,20 +1,24 @@
-//! The cost of the shipped mthca.sys's data path, beside that of rdma-core's libmthca.
+//! The cost of the data path in the shipped mthca.sys and in the library, beside rdma-core's libmthca.
 
 use std::{
     path::{Path, PathBuf},
     process::Command,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{
     callgrind::{self, Counts},
-    figures::Figures,
+    figures::{Figures, Target::AtMost},
 };
 use crate::host::{self, Run, step};
 
 /// What Debian's memcheck annotations add to each of libmthca's completions under valgrind.
 const ANNOTATION_INSTRUCTIONS: f64 = 22.0;
+
+/// The most that the rows may take of libmthca's instructions: their geometric mean, and any one.
+const MEAN_RATIO: f64 = 0.5;
+const ROW_RATIO: f64 = 0.75;
 
 /// The files by which libibverbs finds one mem-free InfiniHost III Ex.
 const SYSFS: [(&str, &str); 6] = [
@@ -41,13 +45,22 @@ pub fn build_peer(folder: &Path) -> Result<PathBuf> {
     Ok(program)
 }
 
-/// Only the harness is optimised: it inlines the client's side of each call, and the simulator
-/// does not run while the clock does.
+/// Only the library and the harness, which inlines its calls, are built as a release would be. The
+/// simulator does not run while the clock does.
 fn build_harness() -> Result<PathBuf> {
-    host::cargo("build")
-        .args(["--package=ribs-tests", "--bin=bench"])
-        .arg("--config=profile.dev.package.ribs-tests.opt-level=3")
-        .run()?;
+    let mut cargo = host::cargo("build");
+    for package in ["ribs-queues", "ribs-user", "ribs-tests"] {
+        for setting in [
+            "opt-level=3",
+            "debug-assertions=false",
+            "overflow-checks=false",
+            "incremental=false",
+            "codegen-units=16",
+        ] {
+            cargo.arg(format!("--config=profile.dev.package.{package}.{setting}"));
+        }
+    }
+    cargo.args(["--package=ribs-tests", "--bin=bench"]).run()?;
     Ok(host::target().join("debug/bench"))
 }
 
@@ -80,40 +93,62 @@ fn measure_peer(folder: &Path) -> Result<(Counts, String)> {
     Ok((counts, Command::new(&program).arg("time").env("SYSFS_PATH", &sysfs).text()?))
 }
 
+/// Our instructions, and lines of operation, batch, nanoseconds and kernel calls.
+fn measure(folder: &Path, harness: &Path, subject: &str) -> Result<(Counts, String)> {
+    step("Measuring", subject);
+    let times = Command::new(harness).arg(subject).text()?;
+    let counts = count(folder, |valgrind| {
+        valgrind
+            .args(callgrind::FOR_SIMULATOR)
+            .arg("--toggle-collect=verb_*")
+            .arg(harness)
+            .arg(subject)
+    })?;
+    Ok((counts, times))
+}
+
+/// A row's instructions, and what follows the row's name in its line of times.
+fn figures_of<'a>((counts, times): &'a (Counts, String), row: &str) -> Result<(f64, &'a str)> {
+    let time = times.lines().find_map(|it| it.strip_prefix(row)?.strip_prefix('\t'));
+    counts.get(row).copied().zip(time).with_context(|| format!("{row:?} was not measured"))
+}
+
 pub fn run(figures: &mut Figures) -> Result<()> {
     let (harness, folder) = (build_harness()?, tempfile::tempdir()?);
-
     step("Measuring", "libmthca");
-    let (peer_counts, peer_times) = measure_peer(folder.path())?;
-    step("Measuring", "mthca.sys");
-    let times = Command::new(&harness).text()?;
-    let options = callgrind::FOR_SIMULATOR;
-    let counts = count(folder.path(), |valgrind| valgrind.args(options).arg(&harness))?;
+    let peer = measure_peer(folder.path())?;
+    let driver = measure(folder.path(), &harness, "mthca.sys")?;
+    let library = measure(folder.path(), &harness, "library")?;
 
     figures.add_verbs_line(String::from(
         "operation\tbatch\tinstructions_per_wr\tns_per_wr\tkernel_calls_per_wr\t\
-         libmthca_instructions_per_wr\tlibmthca_ns_per_wr\tinstruction_ratio",
+         libmthca_instructions_per_wr\tlibmthca_ns_per_wr\tinstruction_ratio\t\
+         library_instructions_per_wr\tlibrary_ns_per_wr\tlibrary_kernel_calls_per_wr\t\
+         library_instruction_ratio",
     ));
     let mut ratios = Vec::new();
-    for line in times.lines() {
-        let [operation, batch, time, calls] = line.split('\t').collect::<Vec<_>>()[..] else {
-            bail!("the harness printed {line:?}");
-        };
-        let row = format!("{operation}\t{batch}");
-        let peer_time = peer_times.lines().find_map(|it| it.strip_prefix(&row)?.strip_prefix('\t'));
-        let measured = counts.get(&row).zip(peer_counts.get(&row)).zip(peer_time);
-        let ((ours, peers), peer_time) =
-            measured.with_context(|| format!("{operation} at batch {batch} was not measured"))?;
-        let ratio = ours / peers;
+    for line in driver.1.lines() {
+        let row = line.split('\t').take(2).collect::<Vec<_>>().join("\t");
+        let [peer, driver, library] = [&peer, &driver, &library].map(|it| figures_of(it, &row));
+        let (peer, driver, library) = (peer?, driver?, library?);
+        let both @ [of_driver, of_library] = [driver.0 / peer.0, library.0 / peer.0];
+        let [peer, driver, library] =
+            [peer, driver, library].map(|(count, time)| format!("{count:.2}\t{time}"));
         figures.add_verbs_line(format!(
-            "{row}\t{ours:.2}\t{time}\t{calls}\t{peers:.2}\t{peer_time}\t{ratio:.2}"
+            "{row}\t{driver}\t{peer}\t{of_driver:.2}\t{library}\t{of_library:.2}"
         ));
-        ratios.push((ratio, format!("{operation} at batch {batch}")));
+        ratios.push(both);
     }
-    let mean =
-        (ratios.iter().map(|(ratio, _)| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
-    step("Finished", format_args!("at {mean:.2} of libmthca's instructions (geometric mean)"));
-    let dearer = ratios.into_iter().filter(|(ratio, _)| *ratio > 1.0);
-    figures.missed.extend(dearer.map(|(_, row)| format!("{row} costs more than in libmthca")));
+    for (index, subject) in ["mthca.sys", "library"].into_iter().enumerate() {
+        let ratios = ratios.iter().map(|both| both[index]);
+        let mean = (ratios.clone().map(f64::ln).sum::<f64>() / ratios.len() as f64).exp();
+        let name = |unit| ["verbs", subject, unit];
+        figures.add(name("of libmthca, geometric mean"), mean, Some(AtMost(MEAN_RATIO)));
+        figures.add(
+            name("of libmthca, dearest row"),
+            ratios.fold(0.0, f64::max),
+            Some(AtMost(ROW_RATIO)),
+        );
+    }
     Ok(())
 }

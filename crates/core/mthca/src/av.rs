@@ -1,27 +1,11 @@
-//! Address handles. The card reads the address vector from each WQE, so a handle is a plain value.
+//! Address vectors, as the card has them.
 
 use ibbus::verbs::{self, AddressHandle};
 use ribs_infinihost::av::{AddressPath, AddressVector, StaticRate};
+use ribs_queues::address::Address;
 use ribs_wire::Gid;
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::{Result, profile::Limits, require};
-
-/// What an [`AddressHandle`] holds.
-#[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
-#[repr(C)]
-pub struct Address {
-    pub vector: AddressVector,
-    /// For the headers of QP1, as is `pkey`.
-    pub sgid: [u8; 16],
-    pub pkey: u16,
-    unused: [u8; 14],
-}
-
-#[inline]
-pub fn unpack(handle: &AddressHandle) -> &Address {
-    zerocopy::transmute_ref!(&handle.opaque)
-}
 
 /// `port_rate` is in Mb/s, and zero if it is not known.
 pub fn pack(

@@ -95,7 +95,7 @@ impl<P: Platform> Card<P> {
         P::with_mutex(passive, &self.resources, |resources| {
             if let Some(mut resources) = resources.take() {
                 let mut taken = |pool: Pool| pool.of(&mut resources.pools).taken();
-                if taken(Pool::Pd) > 1 || taken(Pool::Cq) > 0 {
+                if taken(Pool::Pd) > 1 || taken(Pool::Cq) > 0 || taken(Pool::Uar) > 0 {
                     // Clients still have objects, so the firmware cannot be wound down.
                     self.chip.halt();
                 }

@@ -9,6 +9,7 @@ use core::{
 
 use hashbrown::HashTable;
 use ibbus::{Event, EventKind, Passive, Status};
+use log::Level;
 use ribs_infinihost::eq::Eqe;
 use triomphe::Arc;
 
@@ -23,6 +24,9 @@ pub struct Lasting<P: Platform> {
     pub configuration: P::Mutex<Box<pci::Configuration>>,
 }
 
+/// A kind of object, and its number.
+type Subject = (Pool, u32);
+
 /// The card from one reset until it is halted.
 pub struct Chip<P: Platform> {
     pub platform: Arc<P>,
@@ -34,8 +38,8 @@ pub struct Chip<P: Platform> {
     in_service: AtomicBool,
     reply: P::SpinLock<Reply>,
     replied: P::Signal,
-    /// The QPs, CQs and SRQs that events may be about.
-    subjects: P::SpinLock<HashTable<(Pool, u32)>>,
+    /// The QPs, CQs and SRQs that events may be about, and whether each serves a program.
+    subjects: P::SpinLock<HashTable<(Subject, bool)>>,
 }
 
 enum Reply {
@@ -176,8 +180,9 @@ impl<P: Platform> Chip<P> {
         })
     }
 
-    pub fn add_subject(&self, subject: (Pool, u32)) -> Result {
-        let rehash = |(_, number): &(Pool, u32)| hash((*number).into());
+    pub fn add_subject(&self, subject: Subject, is_programs: bool) -> Result {
+        let rehash = |((_, number), _): &(Subject, bool)| hash((*number).into());
+        let subject = (subject, is_programs);
         P::with_spin_lock(&self.subjects, |subjects| {
             subjects.try_reserve(1, rehash).map_err(|_| Status::NO_MEMORY)?;
             subjects.insert_unique(rehash(&subject), subject, rehash);
@@ -185,17 +190,29 @@ impl<P: Platform> Chip<P> {
         })
     }
 
-    pub fn remove_subject(&self, subject: (Pool, u32)) {
+    pub fn remove_subject(&self, subject: Subject) {
         P::with_spin_lock(&self.subjects, |subjects| {
             _ = subjects
-                .find_entry(hash(subject.1.into()), |it| *it == subject)
+                .find_entry(hash(subject.1.into()), |it| it.0 == subject)
                 .map(|it| it.remove());
         });
     }
 
-    pub fn has_subject(&self, subject: (Pool, u32)) -> bool {
+    /// Notes that an object serves a program, although the kernel has made it for itself.
+    pub fn lend_subject(&self, subject: Subject) {
         P::with_spin_lock(&self.subjects, |subjects| {
-            subjects.find(hash(subject.1.into()), |it| *it == subject).is_some()
+            if let Some(found) = subjects.find_mut(hash(subject.1.into()), |it| it.0 == subject) {
+                found.1 = true;
+            }
+        });
+    }
+
+    /// The level at which to log the failure of an object, if there is one. A program can make its
+    /// own fail at will, so those stay out of the event log.
+    pub fn level_of(&self, subject: Subject, usual: Level) -> Option<Level> {
+        P::with_spin_lock(&self.subjects, |subjects| {
+            let found = subjects.find(hash(subject.1.into()), |it| it.0 == subject);
+            found.map(|&(_, is_programs)| if is_programs { Level::Info } else { usual })
         })
     }
 }

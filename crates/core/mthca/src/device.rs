@@ -9,22 +9,26 @@ use ibbus::{
         Direction, DmaAddresses, HcaAttributes, Keys, NewCq, NewQp, NewSrq, Posted, Provider,
         QpChange, QpConnection, QpInfo, QpRequest, QpState, Receive, RegionInfo, Segment,
         SendRequest, SrqCapacity, SrqInfo,
+        bypass::{BUFFER_BASE, BypassProvider, BypassTable, Doorbells, Shared},
     },
 };
+use log::Level;
 use triomphe::Arc;
 
 use crate::{
-    Platform, av,
+    Error, Platform, av,
     card::{Card, Held},
+    context::{self, Context},
     cq, fmr, mad,
     memory::Memory,
     mr::Pd,
-    poll::Poller,
-    qp,
-    sq::SendQueue,
-    srq,
-    wq::ReceiveQueue,
+    profile::Pool,
+    qp, srq,
+    transaction::Transaction,
 };
+
+/// The answer to posting on a queue that is a program's own.
+const NOT_OURS: Posted = Posted { count: 0, status: Status::INVALID_STATE };
 
 /// An InfiniHost III, as the bus driver sees it.
 pub struct Device<P: Platform> {
@@ -60,6 +64,18 @@ impl<P: Platform> Device<P> {
         P::with_spin_lock(&self.current, |current| current.card.clone()).ok_or(Status::LOST)
     }
 
+    /// Changes a QP's state. A program could repeat what the firmware refuses without end.
+    fn change(
+        passive: &Passive,
+        qp: &qp::Qp<P>,
+        steps: impl FnOnce(&mut Transaction<'_, P>) -> crate::Result,
+    ) -> Result {
+        qp.card.control(passive, steps).map_err(|error: Error| {
+            let level = qp.card.chip.level_of((Pool::Qp, qp.object.number()), Level::Warn);
+            error.logged_at(level.unwrap_or(Level::Warn))
+        })
+    }
+
     fn set_member(
         passive: &Passive,
         qp: &qp::Qp<P>,
@@ -78,13 +94,16 @@ impl<P: Platform> Provider for Device<P> {
     type Pd = Held<P, Pd>;
     type Region = Held<P, Option<P::Pinned>>;
     type Cq = cq::Cq<P>;
-    type Poller = Poller<P>;
+    /// As with the queues below, the kernel has none for what is a program's own.
+    type Poller = Option<cq::Poller<P>>;
     type Qp = qp::Qp<P>;
-    type SendQueue = SendQueue<P>;
-    type ReceiveQueue = ReceiveQueue<P>;
+    type SendQueue = Option<qp::SendQueue<P>>;
+    type ReceiveQueue = Option<qp::ReceiveQueue<P>>;
     type Srq = srq::Srq<P>;
-    type SharedQueue = srq::SharedQueue<P>;
+    type SharedQueue = Option<srq::SharedQueue<P>>;
     type Fmr = fmr::Fmr<P>;
+
+    const BYPASS: Option<BypassTable> = Some(BypassTable::of::<Self>());
 
     fn query_hca(&self) -> HcaAttributes {
         P::with_spin_lock(&self.current, |current| current.attributes).unwrap_or_default()
@@ -154,7 +173,7 @@ impl<P: Platform> Provider for Device<P> {
 
     fn alloc_pd(&self, passive: &Passive) -> Result<(Self::Pd, u32)> {
         Ok(Card::create(&self.card()?, passive, |card| {
-            card.create_pd().map(|pd| (pd, pd.local_key))
+            card.create_pd().map(|pd| (pd, pd.local_key.unwrap_or_default()))
         })?)
     }
 
@@ -171,8 +190,10 @@ impl<P: Platform> Provider for Device<P> {
         access: Access,
     ) -> Result<(Self::Region, Keys)> {
         let memory = buffer.part(range.start, range.len())?;
+        let base = if pd.object.is_programs() { BUFFER_BASE } else { buffer.addresses().device };
         Ok(Card::create(&pd.card, passive, |card| {
-            let key = card.register(pd.object.number, &memory, access)?;
+            let key =
+                card.register(pd.object.number, &memory, base + range.start as u64, access)?;
             Ok((None, Keys { local: key, remote: key }))
         })?)
     }
@@ -187,7 +208,7 @@ impl<P: Platform> Provider for Device<P> {
         depth: u32,
         handler: Callback,
     ) -> Result<(NewCq<Self>, CqInfo)> {
-        let (cq, poller, info) = cq::create(&self.card()?, passive, depth, Some(handler))?;
+        let (cq, poller, info) = cq::create(&self.card()?, passive, None, depth, Some(handler))?;
         Ok((NewCq { cq, poller }, info))
     }
 
@@ -197,12 +218,14 @@ impl<P: Platform> Provider for Device<P> {
 
     #[inline]
     fn poll_cq(poller: &mut Self::Poller, completions: &mut [Completion]) -> usize {
-        poller.poll(completions)
+        poller.as_mut().map_or(0, |poller| poller.poll(completions))
     }
 
     #[inline]
     fn arm_cq(poller: &mut Self::Poller, arm: Arm) {
-        poller.arm(arm);
+        if let Some(poller) = poller {
+            poller.arm(arm);
+        }
     }
 
     fn create_qp(
@@ -218,11 +241,11 @@ impl<P: Platform> Provider for Device<P> {
     }
 
     fn destroy_qp(&self, passive: &Passive, qp: NewQp<Self>) {
-        qp::destroy(qp, passive);
+        qp::destroy(qp.qp, passive);
     }
 
     fn modify_qp(&self, passive: &Passive, qp: &Self::Qp, change: &QpChange) -> Result {
-        Ok(qp.card.control(passive, |card| qp.object.modify(card, change))?)
+        Self::change(passive, qp, |card| qp.object.modify(card, change))
     }
 
     fn attach_multicast(&self, passive: &Passive, qp: &Self::Qp, mgid: &Gid, mlid: u16) -> Result {
@@ -242,11 +265,13 @@ impl<P: Platform> Provider for Device<P> {
 
     #[inline]
     fn post_datagrams(queue: &mut Self::SendQueue, sends: &[Datagram<'_>]) -> Posted {
+        let Some(queue) = queue else { return NOT_OURS };
         queue.post_datagrams(sends)
     }
 
     #[inline]
     fn post_receives(queue: &mut Self::ReceiveQueue, receives: &[Receive<'_>]) -> Posted {
+        let Some(queue) = queue else { return NOT_OURS };
         queue.post(receives)
     }
 
@@ -258,7 +283,7 @@ impl<P: Platform> Provider for Device<P> {
         connection: &QpConnection,
     ) -> Result {
         let rate = qp.card.rate(connection.path.port);
-        Ok(qp.card.control(passive, |card| qp.object.connect(card, state, connection, rate))?)
+        Self::change(passive, qp, |card| qp.object.connect(card, state, connection, rate))
     }
 
     fn reset_qp(
@@ -268,8 +293,9 @@ impl<P: Platform> Provider for Device<P> {
         sends: &mut Self::SendQueue,
         receives: &mut Self::ReceiveQueue,
     ) -> Result {
-        let queues = [&mut sends.queue, &mut receives.queue];
-        Ok(qp.card.control(passive, |card| qp.object.reset(card, queues))?)
+        Ok(qp
+            .card
+            .control(passive, |card| qp.object.reset(card, sends.as_mut(), receives.as_mut()))?)
     }
 
     fn query_qp(&self, passive: &Passive, qp: &Self::Qp) -> Result<QpState> {
@@ -278,6 +304,7 @@ impl<P: Platform> Provider for Device<P> {
 
     #[inline]
     fn post_sends(queue: &mut Self::SendQueue, sends: &[SendRequest<'_>]) -> Posted {
+        let Some(queue) = queue else { return NOT_OURS };
         queue.post(sends)
     }
 
@@ -301,6 +328,7 @@ impl<P: Platform> Provider for Device<P> {
 
     #[inline]
     fn post_shared_receives(queue: &mut Self::SharedQueue, receives: &[Receive<'_>]) -> Posted {
+        let Some(queue) = queue else { return NOT_OURS };
         queue.post(receives)
     }
 
@@ -348,5 +376,55 @@ impl<P: Platform> Provider for Device<P> {
 
     fn revoke_fmr(fmr: &mut Self::Fmr) -> Status {
         fmr::revoke(fmr)
+    }
+}
+
+impl<P: Platform> BypassProvider for Device<P> {
+    const FORMAT: u32 = ribs_queues::layout::FORMAT;
+    type Context = Context<P>;
+
+    fn open_context(&self, passive: &Passive, revoke: Callback) -> Result<(Context<P>, Doorbells)> {
+        Ok(context::open(&self.card()?, passive, revoke)?)
+    }
+
+    fn close_context(&self, passive: &Passive, context: Context<P>) {
+        context.destroy(passive, |_, _| {});
+    }
+
+    fn alloc_program_pd(
+        &self,
+        passive: &Passive,
+        context: Option<&Context<P>>,
+    ) -> Result<Self::Pd> {
+        let card = context.map_or_else(|| self.card(), |context| Ok(context.card.clone()))?;
+        let context = context.map(|context| context.object);
+        let (pd, ()) = Card::create(&card, passive, |card| {
+            Ok((Pd { number: card.numbers(Pool::Pd, 1)?, local_key: None, context }, ()))
+        })?;
+        Ok(pd)
+    }
+
+    fn create_program_cq(
+        &self,
+        passive: &Passive,
+        context: &Context<P>,
+        depth: u32,
+        handler: Callback,
+    ) -> Result<(NewCq<Self>, CqInfo)> {
+        let (cq, poller, info) =
+            cq::create(&context.card, passive, Some(context.object), depth, Some(handler))?;
+        Ok((NewCq { cq, poller }, info))
+    }
+
+    fn cq_memory(cq: &Self::Cq) -> Result<Shared> {
+        cq.object.user.shared()
+    }
+
+    fn qp_memory(qp: &Self::Qp) -> Result<Shared> {
+        qp.object.user.shared()
+    }
+
+    fn srq_memory(srq: &Self::Srq) -> Result<Shared> {
+        srq.object.user.shared()
     }
 }

@@ -11,10 +11,11 @@ use core::{
 };
 
 use ibbus::{EventKind, Passive, Status, verbs::Capabilities};
+use log::Level;
 use ribs_infinihost::{
     cmd::{MapEqModifier, Opcode},
     eq::{EqContext, EqState, Eqe, EventType, INTERRUPT_MSI_X, PortChange},
-    query::{QueryAdapter, QueryFw},
+    query::QueryFw,
     regs::EQ_SET_CI_STRIDE,
 };
 use triomphe::Arc;
@@ -88,7 +89,7 @@ pub struct Eq<P: Platform> {
     armed: AtomicBool,
     /// The CQs that report here, by number. Held while events are handled, so that handlers run
     /// one at a time, and none runs once its CQ has been removed.
-    cqs: P::SpinLock<Vec<Option<Arc<Notifier>>>>,
+    cqs: P::SpinLock<Vec<Option<Arc<Notifier<P>>>>>,
 }
 
 impl<P: Platform> Eq<P> {
@@ -96,7 +97,7 @@ impl<P: Platform> Eq<P> {
         self.ring.slot(self.consumed.load(Ordering::Acquire)).entry().is_some()
     }
 
-    pub fn add_cq(&self, number: u32, notifier: Arc<Notifier>) -> Result {
+    pub fn add_cq(&self, number: u32, notifier: Arc<Notifier<P>>) -> Result {
         P::with_spin_lock(&self.cqs, |cqs| {
             let length = cqs.len().max(number as usize + 1);
             cqs.try_reserve(length - cqs.len())?;
@@ -205,7 +206,7 @@ impl<P: Platform> Events<P> {
     }
 
     /// Returns whether events may remain.
-    fn drain(&self, eq: &Eq<P>, cqs: &[Option<Arc<Notifier>>]) -> bool {
+    fn drain(&self, eq: &Eq<P>, cqs: &[Option<Arc<Notifier<P>>>]) -> bool {
         let mut handled = 0;
         let mut consumed = eq.consumed.load(Ordering::Relaxed);
         while handled < BUDGET
@@ -232,7 +233,7 @@ impl<P: Platform> Events<P> {
 
     /// An event that makes no sense may have taken the place of one that somebody waits for, and so
     /// it is the end of the card.
-    fn handle(&self, event: Eqe, cqs: &[Option<Arc<Notifier>>]) -> Result {
+    fn handle(&self, event: Eqe, cqs: &[Option<Arc<Notifier<P>>>]) -> Result {
         if event.event_type() != EventType::COMPLETION {
             return self.handle_control(event);
         }
@@ -247,12 +248,18 @@ impl<P: Platform> Events<P> {
     #[inline(never)]
     fn handle_control(&self, event: Eqe) -> Result {
         let known = |pool, otherwise| {
-            let known = self.chip.has_subject((pool, event.number()));
-            known.then_some(event.number()).ok_or(Error::Nonsense(otherwise))
+            let known = self.chip.level_of((pool, event.number()), Level::Error);
+            known.map(|_| event.number()).ok_or(Error::Nonsense(otherwise))
         };
+        let level =
+            |pool, usual| self.chip.level_of((pool, event.number()), usual).unwrap_or(usual);
         let qp = || known(Pool::Qp, "an event of an unknown QP").map(|it| self.limits.wire_qpn(it));
         let srq = || known(Pool::Srq, "an event of an unknown SRQ");
-        let failed_qp = |cause| qp().inspect(|qpn| log::warn!("QP {qpn:#x} failed: {cause}"));
+        let failed_qp = |cause| {
+            qp().inspect(|qpn| {
+                log::log!(level(Pool::Qp, Level::Warn), "QP {qpn:#x} failed: {cause}")
+            })
+        };
         let (kind, subject) = match event.event_type() {
             EventType::COMMAND => return self.chip.deliver_reply(event),
             EventType::PORT_CHANGE if !self.limits.has_port(event.port().into()) => {
@@ -264,7 +271,11 @@ impl<P: Platform> Events<P> {
             EventType::PORT_CHANGE => (EventKind::PORT_DOWN, event.port().into()),
             EventType::CQ_ERROR => {
                 let number = known(Pool::Cq, "an event of an unknown CQ")?;
-                log::error!("CQ {number:#x} failed: {:?}", event.cq_error());
+                log::log!(
+                    level(Pool::Cq, Level::Error),
+                    "CQ {number:#x} failed: {:?}",
+                    event.cq_error()
+                );
                 (EventKind::CQ_ERROR, number)
             }
             EventType::WQ_CATASTROPHIC => {
@@ -287,7 +298,9 @@ impl<P: Platform> Events<P> {
             EventType::SRQ_LIMIT => (EventKind::SRQ_LIMIT_REACHED, srq()?),
             EventType::SRQ_CATASTROPHIC => (
                 EventKind::SRQ_ERROR,
-                srq().inspect(|number| log::error!("SRQ {number:#x} failed"))?,
+                srq().inspect(|number| {
+                    log::log!(level(Pool::Srq, Level::Error), "SRQ {number:#x} failed")
+                })?,
             ),
             EventType::ECC_DETECTED => {
                 log::warn!("the card has detected an ECC error in its memory");
@@ -348,8 +361,7 @@ impl<P: Platform> Transaction<'_, P> {
     /// Makes the EQs, to which no events are sent yet, and returns the one for completions.
     #[inline(never)]
     pub fn create_events(&mut self, pd: u32, addresses: EventRegisters) -> Result<Arc<Eq<P>>> {
-        let inta_pin =
-            self.query::<QueryAdapter>(Command::new(Opcode::QUERY_ADAPTER, 0))?.inta_pin();
+        let inta_pin = self.query_adapter()?;
         // A CQ has one event queued at most, and the card learns late of up to a budget's worth.
         let entries = (self.resources.limits.attributes.max_cqs + BUDGET + 1).next_power_of_two();
         let control = self.create_eq(0, pd, CONTROL_ENTRIES, inta_pin)?;

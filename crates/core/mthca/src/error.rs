@@ -1,6 +1,7 @@
 use alloc::collections::TryReserveError;
 
 use ibbus::Status;
+use log::Level;
 use ribs_infinihost::{
     cmd::{self, Opcode},
     query::FirmwareVersion,
@@ -51,18 +52,24 @@ impl From<TryReserveError> for Error {
     }
 }
 
-/// A status says less than an error does, so what the firmware refused is logged here.
+impl Error {
+    /// A status says less than an error does, so what the firmware refused is logged here.
+    pub(crate) fn logged_at(self, level: Level) -> Status {
+        match self {
+            Self::Status(status) => status,
+            // A failure has moved the QP since the driver last did.
+            Self::Refused { status: cmd::Status::BAD_QP_STATE, .. } => Status::INVALID_STATE,
+            Self::Refused { .. } => {
+                log::log!(level, "{self}");
+                Status::DEVICE_ERROR
+            }
+            _ => Status::DEVICE_ERROR,
+        }
+    }
+}
+
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        match error {
-            Error::Status(status) => status,
-            // A failure has moved the QP since the driver last did.
-            Error::Refused { status: cmd::Status::BAD_QP_STATE, .. } => Self::INVALID_STATE,
-            Error::Refused { .. } => {
-                log::warn!("{error}");
-                Self::DEVICE_ERROR
-            }
-            _ => Self::DEVICE_ERROR,
-        }
+        error.logged_at(Level::Warn)
     }
 }

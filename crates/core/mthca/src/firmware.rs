@@ -6,7 +6,7 @@ use ribs_infinihost::{
     PAGE_SIZE,
     cmd::{self, MAILBOX_SIZE, Opcode},
     init::PageMapping,
-    query::{DevLim, FirmwareVersion, QueryFw},
+    query::{DevLim, FirmwareVersion, QueryAdapter, QueryFw},
 };
 use zerocopy::IntoBytes;
 
@@ -51,6 +51,16 @@ impl<P: Platform> Transaction<'_, P> {
         let FirmwareVersion(major, minor, subminor) = firmware.version();
         self.resources.limits.attributes.firmware = [major, minor, subminor];
         Ok(EventRegisters::new(&firmware))
+    }
+
+    /// Notes the board's PSID, and returns the pin of its interrupt line.
+    #[inline(never)]
+    pub fn query_adapter(&mut self) -> Result<u8> {
+        let adapter: QueryAdapter = self.query(Command::new(Opcode::QUERY_ADAPTER, 0))?;
+        let text = adapter.board_id().into_iter().take_while(|byte| matches!(byte, b' '..=b'~'));
+        let psid = &mut self.resources.limits.attributes.psid;
+        psid.iter_mut().zip(text).for_each(|(place, byte)| *place = byte);
+        Ok(adapter.inta_pin())
     }
 
     #[inline(never)]

@@ -6,6 +6,7 @@
 
 use hashbrown::HashTable;
 use ibbus::Status;
+use log::Level;
 use ribs_infinihost::{
     cmd::Opcode,
     qp::{QpContext, QpParams, QpState},
@@ -15,8 +16,9 @@ use crate::{
     Error, Platform, Result,
     cmd::Command,
     hash,
+    memory::Record,
+    profile::Pool,
     transaction::{Claim, Transaction},
-    uar::Record,
 };
 
 struct Queue<P: Platform> {
@@ -24,6 +26,8 @@ struct Queue<P: Platform> {
     record: Record<P>,
     /// While the QP is in Error, the record's counter from before the card last flushed it.
     flushed: Option<u32>,
+    /// A program can change the record at will, and so gets only the one flush that a poster needs.
+    is_mapped: bool,
 }
 
 /// Every QP's receive queue, by the QP's number.
@@ -56,18 +60,24 @@ impl<P: Platform> Flushes<P> {
     /// A QP that has late receives. They now count as flushed.
     fn next_late(&mut self) -> Option<u32> {
         self.0.iter_mut().find_map(|queue| {
-            let flushed = queue.flushed.as_mut()?;
-            let posted = queue.record.counter();
-            (core::mem::replace(flushed, posted) != posted).then_some(queue.qpn)
+            let (flushed, posted) = (queue.flushed?, queue.record.counter());
+            (flushed != posted).then(|| {
+                queue.flushed = (!queue.is_mapped).then_some(posted);
+                queue.qpn
+            })
         })
     }
 }
 
 impl<P: Platform> Transaction<'_, P> {
-    pub fn watch_receives(&mut self, qpn: u32, record: Record<P>) -> Result {
+    pub fn watch_receives(&mut self, qpn: u32, record: Record<P>, is_mapped: bool) -> Result {
         let (queues, rehash) = (&mut self.resources.flushes.0, |it: &Queue<P>| hash(it.qpn.into()));
         queues.try_reserve(1, rehash).map_err(|_| Status::NO_MEMORY)?;
-        queues.insert_unique(hash(qpn.into()), Queue { qpn, record, flushed: None }, rehash);
+        queues.insert_unique(
+            hash(qpn.into()),
+            Queue { qpn, record, flushed: None, is_mapped },
+            rehash,
+        );
         self.claim(Claim::Receives(qpn))
     }
 
@@ -80,7 +90,8 @@ impl<P: Platform> Transaction<'_, P> {
             let parameters = QpParams::ZERO.with_context(context);
             match self.send(Command::new(Opcode::TO_ERR_QP, qpn), &parameters.0) {
                 Err(cause @ Error::Refused { .. }) => {
-                    log::warn!("QP {qpn:#x} keeps receives: {cause}")
+                    let level = self.resources.commands.chip.level_of((Pool::Qp, qpn), Level::Warn);
+                    log::log!(level.unwrap_or(Level::Warn), "QP {qpn:#x} keeps receives: {cause}");
                 }
                 outcome => _ = outcome?,
             }

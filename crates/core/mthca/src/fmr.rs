@@ -73,7 +73,8 @@ pub fn create<P: Platform>(
         let icm = &mut transaction.resources.icm;
         let index = key % (1 << card.limits.log_mpts);
         let address = icm.address(Table::Mpt, index);
-        let mpt = Ring::new(icm.memory(Table::Mpt, address, Mpt::SIZE)?, Mpt::SIZE as u32, 0)?;
+        let mpt = icm.memory(Table::Mpt, address, Mpt::SIZE)?.for_queues();
+        let mpt = Ring::<P, _>::new(mpt, Mpt::SIZE as u32, 0)?;
         let (mut mtt, segments) = (Vec::new(), max_pages.div_ceil(MTTS_PER_SEGMENT));
         mtt.try_reserve_exact(segments)?;
         for address in (mtt_address..).step_by(SEGMENT_SIZE).take(segments) {

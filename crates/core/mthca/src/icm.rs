@@ -106,7 +106,7 @@ impl<P: Platform> Transaction<'_, P> {
 
     /// Gives the card up to [`CHUNK_SIZE`] of memory, for ICM at `address`.
     #[inline(never)]
-    fn map_pages(&mut self, address: u64, memory: &Memory<P>) -> Result {
+    pub fn map_pages(&mut self, address: u64, memory: &Memory<P>) -> Result {
         let mut list = [PageMapping::ZERO; CHUNK_SIZE / PAGE_SIZE];
         let filled = list.iter_mut().zip(blocks(Some(address), memory.bus_range()));
         let count = filled.map(|(entry, block)| *entry = block).count();

@@ -5,7 +5,7 @@
 //! during it stay bound.
 //!
 //! Verbs that manage objects hold one mutex and run one firmware command at a time. Posting and
-//! polling take no part in that: each queue owns its state, and callers serialise.
+//! polling take no part in that, and are in [`ribs_queues`].
 
 #![cfg_attr(not(test), no_std)]
 #![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
@@ -16,7 +16,7 @@ mod av;
 mod card;
 mod chip;
 mod cmd;
-mod connected;
+mod context;
 mod cq;
 mod device;
 mod eq;
@@ -24,30 +24,26 @@ mod error;
 mod firmware;
 mod flush;
 mod fmr;
+mod host;
 mod icm;
 mod keeper;
 mod life;
 mod mad;
 mod mcg;
 mod memory;
-mod mlx;
 mod mr;
 mod pci;
 pub mod platform;
-mod poll;
 mod profile;
 mod qp;
 mod qp_state;
 mod ranges;
 mod registers;
-mod requests;
 mod revocation;
 mod self_test;
-mod sq;
 mod srq;
 mod transaction;
 mod uar;
-mod wq;
 
 pub use device::Device;
 pub use eq::{EQ_COUNT, Interrupts};
@@ -59,6 +55,7 @@ use alloc::boxed::Box;
 use core::time::Duration;
 
 use ibbus::Status;
+use ribs_queues::hash;
 
 /// How long a thread sleeps when nothing wakes it.
 const IDLE: Duration = Duration::from_secs(3600);
@@ -76,12 +73,6 @@ fn boxed<T>(value: T) -> Result<Box<T>> {
 /// Refuses a caller's request unless it is `valid`.
 fn require(valid: bool) -> Result {
     if valid { Ok(()) } else { Err(Status::INVALID_PARAMETER.into()) }
-}
-
-/// Spreads the driver's own numbers and addresses over a hash table. No peer chooses them.
-fn hash(key: u64) -> u64 {
-    let product = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product ^ product >> 32
 }
 
 /// Makes a property test quick and repeatable.

@@ -24,13 +24,21 @@ use crate::{
 /// Where an MPT entry's key has its tag.
 pub const TAG_SHIFT: u8 = 24;
 const PAGE: u64 = PAGE_SIZE as u64;
-const LOCAL: Access = Access::LOCAL_READ.union(Access::LOCAL_WRITE);
+pub const LOCAL: Access = Access::LOCAL_READ.union(Access::LOCAL_WRITE);
 
 #[derive(Clone, Copy)]
 pub struct Pd {
     pub number: u32,
-    /// For every device address, and no use to peers.
-    pub local_key: u32,
+    /// For every device address, and no use to peers. A program's domain has none.
+    pub local_key: Option<u32>,
+    /// The UAR of the program, if that works on its queues by itself.
+    pub context: Option<u32>,
+}
+
+impl Pd {
+    pub fn is_programs(&self) -> bool {
+        self.local_key.is_none()
+    }
 }
 
 impl<P: Platform> Transaction<'_, P> {
@@ -38,12 +46,17 @@ impl<P: Platform> Transaction<'_, P> {
         let number = self.numbers(Pool::Pd, 1)?;
         let everything = Mpt::ZERO.with_physical(true).with_length(u64::MAX);
         let local_key = self.create_mpt(everything.with_pd(number).with_access(LOCAL))?;
-        Ok(Pd { number, local_key })
+        Ok(Pd { number, local_key: Some(local_key), context: None })
     }
 
-    /// Registers a client's memory under its device addresses, and returns the key.
-    pub fn register(&mut self, pd: u32, memory: &Memory<P>, access: verbs::Access) -> Result<u32> {
-        let start = memory.addresses().device;
+    /// Registers a client's memory under the addresses from `start` on, and returns the key.
+    pub fn register(
+        &mut self,
+        pd: u32,
+        memory: &Memory<P>,
+        start: u64,
+        access: verbs::Access,
+    ) -> Result<u32> {
         self.translate(memory, Mpt::ZERO.with_pd(pd).with_access(rights(access)?).with_start(start))
     }
 
@@ -138,7 +151,7 @@ impl<P: Platform> Transaction<'_, P> {
     /// A ring for the card to fill, in the driver's own domain.
     pub fn create_entry_ring(&mut self, pd: u32, entries: u32) -> Result<(EntryRing<P>, u32)> {
         let (memory, key) = self.create_ring(pd, entries as usize * ENTRY_SIZE, LOCAL)?;
-        Ok((EntryRing::empty(memory)?, key))
+        Ok((EntryRing::<P>::empty(memory.for_queues())?, key))
     }
 }
 

@@ -37,6 +37,8 @@ pub trait Pci {
     fn read_config(&self, offset: u16) -> u32;
     fn write_config(&self, offset: u16, bytes: &[u8]);
 
+    /// The physical addresses of a BAR, if it has any.
+    fn bar(&self, bar: u8) -> Option<Range<u64>>;
     /// Maps whole pages of a BAR.
     fn map_registers(&self, _: &Passive, bar: u8, range: Range<u64>) -> Result<Self::Registers>;
     fn read32(registers: &Self::Registers, offset: u64) -> u32;

@@ -10,9 +10,10 @@ use ribs_infinihost::{
     mr::Mtt,
     query::{Capabilities, DevLim},
 };
+use ribs_queues::{connected, wq};
 use ribs_wire::qp;
 
-use crate::{EQ_COUNT, Error, Result, connected, mcg, wq};
+use crate::{EQ_COUNT, Error, Result, mcg};
 
 // The most that the driver asks for, as binary logarithms; the firmware may offer less. Unused
 // contexts cost only address space, but every CQ needs an entry in the completion EQ, which is
@@ -64,7 +65,7 @@ macro_rules! kinds {
 
 kinds! {
     /// What the driver numbers.
-    Pool { Pd, Mpt, MttSegment, Cq, Qp, Srq, RecordPair }
+    Pool { Pd, Mpt, MttSegment, Cq, Qp, Srq, RecordPair, Uar }
 }
 
 kinds! {
@@ -147,6 +148,8 @@ impl Profile {
         let mut unreserved = |table: Table| table.of(&mut tables).unreserved();
         let first_special_qp = unreserved(Table::Qp).start.next_multiple_of(2);
         let has_srqs = offer.capabilities().contains(Capabilities::SRQ);
+        // The page after the reserved ones is for commands by doorbell.
+        let uar = u32::from(offer.reserved_uars()) + 1;
         let mut pools = Pool::ALL.map(|pool| match pool {
             Pool::Pd => offer.reserved_pds().into()..1 << offer.log_max_pds().min(LOG_PDS),
             Pool::Mpt => unreserved(Table::Mpt),
@@ -156,6 +159,7 @@ impl Profile {
             Pool::Srq if has_srqs => unreserved(Table::Srq),
             Pool::Srq => 0..0,
             Pool::RecordPair => 0..(UARC_SIZE / 16) as u32,
+            Pool::Uar => uar + 1..unreserved(Table::Uarc).end,
         });
         let mut needed = Pool::ALL.into_iter().filter(|&pool| pool != Pool::Srq);
         usable(needed.all(|pool| !Range::is_empty(pool.of(&mut pools))), "a number of objects")?;
@@ -224,8 +228,7 @@ impl Profile {
             log_mpts: Table::Mpt.of(&mut tables).log_entries,
             first_eq: first_eq as u8,
             first_special_qp,
-            // The page after the reserved ones is for commands by doorbell.
-            uar: u32::from(offer.reserved_uars()) + 1,
+            uar,
         };
         Ok(Self { limits, pools, tables, icm_size })
     }

@@ -14,6 +14,13 @@ use ribs_infinihost::{
     mr::Access,
     qp::{MigrationState, QpContext, Service},
 };
+use ribs_queues::{
+    Pair, Parts, Sender,
+    connected::Rules,
+    layout::QpLayout,
+    mlx::{EXTRA_SEGMENTS, HEADER_STRIDE, Headers},
+    wq::{DATAGRAM_HEAD, NEXT_HEAD, Shape},
+};
 use ribs_wire::{Mtu, qp};
 use triomphe::Arc;
 
@@ -21,22 +28,21 @@ use crate::{
     Device, Platform, Result, boxed,
     card::{Card, Held},
     cmd::Command,
-    connected::Rules,
+    context::{Mapped, User},
     cq::Cq,
+    host::Kernel,
     memory::Memory,
-    mlx::{EXTRA_SEGMENTS, HEADER_STRIDE, Headers},
     mr::Pd,
     profile::{LOG_QPS, Limits, MAX_PORTS, Pool, Table},
     qp_state::State,
-    requests::Requests,
     require, shared,
-    sq::{SendQueue, Sender},
     srq::Srq,
     transaction::{Claim, Transaction},
-    uar::{Doorbell, Record},
-    wq::{DATAGRAM_HEAD, NEXT_HEAD, ReceiveQueue, Shape, WorkQueue},
+    uar::{Doorbell, Records},
 };
 
+pub type SendQueue<P> = ribs_queues::SendQueue<Kernel<P>>;
+pub type ReceiveQueue<P> = ribs_queues::ReceiveQueue<Kernel<P>>;
 pub type Qp<P> = Held<P, State<P>>;
 
 pub fn is_special(kind: QpKind) -> bool {
@@ -54,6 +60,15 @@ pub fn create<P: Platform>(
     let mut lives = cqs.iter().map(|cq| &cq.card).chain(srq.map(|srq| &srq.card));
     if !lives.all(|life| Arc::ptr_eq(life, card)) {
         return Err(Status::LOST.into());
+    }
+    let mut contexts = cqs
+        .iter()
+        .map(|cq| cq.object.user.context())
+        .chain(srq.map(|srq| srq.object.user.context()));
+    require(contexts.all(|context| context == pd.object.context))?;
+    if pd.object.is_programs() {
+        require(!is_special(request.kind))?;
+        cqs.iter().for_each(|cq| card.chip.lend_subject((Pool::Cq, cq.object.number)));
     }
     let mut request = *request;
     if srq.is_some() {
@@ -82,8 +97,9 @@ struct Claimed<P: Platform> {
     /// The rings, and then a special QP's headers.
     region: Memory<P>,
     key: u32,
-    records: [Record<P>; 2],
-    doorbell: Doorbell<P>,
+    records: Records<P>,
+    /// Unless a program rings its own.
+    doorbell: Option<Doorbell<P>>,
     rdb_address: u32,
 }
 
@@ -95,34 +111,35 @@ impl<P: Platform> Plan<'_, P> {
 
     #[inline(never)]
     fn claim(&self, transaction: &mut Transaction<'_, P>) -> Result<Box<Claimed<P>>> {
-        let [sq, _] = &self.shapes;
+        let ([sq, _], context) = (&self.shapes, self.pd.object.context);
         let (index, number) = transaction.qp_number(&self.request)?;
         let length = sq.end() as usize + self.header_bytes();
         let (region, key) =
             transaction.create_ring(self.pd.object.number, length, Access::LOCAL_READ)?;
-        let records = transaction.create_records(number, [RecordType::SQ, RecordType::RQ])?;
-        let [_, rq_record] = &records;
-        transaction.watch_receives(number, rq_record.clone())?;
-        transaction.expect_events(Pool::Qp, number)?;
-        let doorbell = transaction.create_doorbell()?;
+        let records =
+            transaction.create_records(context, number, [RecordType::SQ, RecordType::RQ])?;
+        let [_, rq_record] = &records.records;
+        transaction.watch_receives(number, rq_record.clone(), context.is_some())?;
+        transaction.expect_events(Pool::Qp, number, self.pd.object.is_programs())?;
+        let doorbell = context.is_none().then(|| transaction.create_doorbell()).transpose()?;
         let rdb_address = transaction.resources.icm.address(Table::Rdb, index) as u32;
         boxed(Claimed { number, region, key, records, doorbell, rdb_address })
     }
 
     #[inline(never)]
     fn context(&self, claimed: &Claimed<P>) -> Result<Box<QpContext>> {
-        let ([sq, rq], [sq_record, rq_record]) = (&self.shapes, &claimed.records);
+        let ([sq, rq], [sq_record, rq_record]) = (&self.shapes, claimed.records.indices);
         let [send_cq, receive_cq] = self.cqs;
         let mut context = base_context(&self.request, sq, rq)
-            .with_uar(self.pd.card.limits.uar)
+            .with_uar(claimed.records.uar)
             .with_local_qpn(claimed.number)
             .with_pd(self.pd.object.number)
             .with_wqe_lkey(claimed.key)
             .with_send_cqn(send_cq.object.number)
-            .with_sq_record(sq_record.index)
+            .with_sq_record(sq_record)
             .with_rdb_address(claimed.rdb_address)
             .with_receive_cqn(receive_cq.object.number)
-            .with_rq_record(rq_record.index);
+            .with_rq_record(rq_record);
         if let Some(srq) = self.srq {
             context = context
                 .with_has_srq(true)
@@ -145,10 +162,9 @@ impl<P: Platform> Plan<'_, P> {
         let receives = if self.srq.is_some() { 0 } else { rq.slots };
         let capacity = QpCapacity { sends: sq.slots, receives, ..self.request.capacity };
         let info = QpInfo { number: held.card.limits.wire_qpn(claimed.number), capacity };
-        match self.assemble(*claimed, info.number) {
-            Ok((state, sends, receives)) => {
-                Ok((NewQp { qp: held.with(state), sends, receives }, info))
-            }
+        let (mut sends, mut receives) = (None, None);
+        match self.assemble(*claimed, info.number, (&mut sends, &mut receives)) {
+            Ok(state) => Ok((NewQp { qp: held.with(state), sends, receives }, info)),
             Err(error) => {
                 held.destroy(passive, |_, _| {});
                 Err(error)
@@ -156,39 +172,65 @@ impl<P: Platform> Plan<'_, P> {
         }
     }
 
+    /// Fills in the `queues`, unless they are a program's.
     #[inline(never)]
     fn assemble(
         &self,
         claimed: Claimed<P>,
         wire_qpn: u32,
-    ) -> Result<(State<P>, SendQueue<P>, ReceiveQueue<P>)> {
-        let Self { pd, cqs, srq, request, shapes: [sq, rq] } = self;
-        let (card, context) = (&pd.card, self.context(&claimed)?);
-        let Claimed { number, region, records: [sq_record, rq_record], doorbell, .. } = claimed;
-        let qkey = shared(AtomicU32::new(0))?;
-        let sender = if is_special(request.kind) {
+        queues: (&mut Option<SendQueue<P>>, &mut Option<ReceiveQueue<P>>),
+    ) -> Result<State<P>> {
+        let Self { pd, cqs, srq, request, shapes } = self;
+        let (context, qkey) = (self.context(&claimed)?, shared(AtomicU32::new(0))?);
+        let Claimed { number, region, records, doorbell, .. } = claimed;
+        let user = match (doorbell, cqs.map(|cq| cq.object.user.kernel())) {
+            (Some(doorbell), [Some(send_cq), Some(receive_cq)]) => {
+                let (pair, sends, receives) = Pair::new(Parts {
+                    number,
+                    wire_qpn,
+                    sender: self.sender(&region, wire_qpn, &qkey)?,
+                    region: region.for_queues(),
+                    shapes,
+                    records: records.records,
+                    doorbell,
+                    max_receive_segments: pd.card.limits.attributes.max_receive_segments,
+                    cqs: [send_cq.clone(), receive_cq.clone()],
+                    srq: srq.and_then(|srq| srq.object.user.kernel()).cloned(),
+                })?;
+                (*queues.0, *queues.1) = (Some(sends), Some(receives));
+                User::Kernel(pair)
+            }
+            _ => {
+                let layout = QpLayout { shapes: *shapes, records: records.offsets };
+                User::Program(Mapped::new(records.uar, region, layout)?)
+            }
+        };
+        Ok(State::new(request.kind, context, qkey, user))
+    }
+
+    fn sender(
+        &self,
+        region: &Memory<P>,
+        wire_qpn: u32,
+        qkey: &Arc<AtomicU32>,
+    ) -> Result<Sender<Kernel<P>>> {
+        let Self { pd, request, shapes: [sq, _], .. } = self;
+        Ok(if is_special(request.kind) {
             let memory = region.part(sq.end() as usize, self.header_bytes())?;
-            Sender::Special(Headers::new(memory, pd.object.local_key, wire_qpn, qkey.clone())?)
+            let key = pd.object.local_key.ok_or(Status::INVALID_PARAMETER)?;
+            let address = memory.addresses().device;
+            Sender::Special(Headers::new(
+                memory.for_queues(),
+                address,
+                key,
+                wire_qpn,
+                qkey.clone(),
+            )?)
         } else if request.kind.is_connected() {
-            Sender::Connected(Rules::new(request, &card.limits.attributes))
+            Sender::Connected(Rules::new(request, &pd.card.limits.attributes))
         } else {
             Sender::Datagram
-        };
-        let sends = Requests::new(number, wire_qpn, true, sq, None)?;
-        let receives =
-            Requests::new(number, wire_qpn, false, rq, srq.map(|srq| srq.object.clone()))?;
-        let queue = |requests: &Arc<Requests>, record| {
-            WorkQueue::new(requests.clone(), record, card.chip.clone())
-        };
-        let most = card.limits.attributes.max_receive_segments;
-        let send_queue = SendQueue::new(queue(&sends, sq_record), doorbell, &region, sq, sender)?;
-        let receive_queue = ReceiveQueue::new(queue(&receives, rq_record), &region, rq, most)?;
-        let [send_cq, receive_cq] = cqs.map(|cq| cq.object.clone());
-        send_cq.add(&sends)?;
-        receive_cq.add(&receives).inspect_err(|_| send_cq.remove(&sends, 0, None))?;
-        let state =
-            State::new(request.kind, context, qkey, [sends, receives], [send_cq, receive_cq]);
-        Ok((state, send_queue, receive_queue))
+        })
     }
 }
 
@@ -283,14 +325,12 @@ impl<P: Platform> Transaction<'_, P> {
 }
 
 #[inline(never)]
-pub fn destroy<P: Platform>(NewQp { qp, sends, receives }: NewQp<Device<P>>, passive: &Passive) {
+pub fn destroy<P: Platform>(qp: Qp<P>, passive: &Passive) {
     // If this fails, the card is halted and has let go of the QP anyway.
     _ = qp.card.control(passive, |transaction| {
         qp.object.withdraw(transaction);
         Ok(())
     });
-    for (cq, queue) in qp.object.cqs.iter().zip([&sends.queue, &receives.queue]) {
-        cq.remove(&queue.requests, queue.posted, None);
-    }
+    qp.object.user.kernel().into_iter().for_each(Pair::remove);
     qp.destroy(passive, |_, _| {});
 }

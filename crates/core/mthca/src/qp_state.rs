@@ -11,12 +11,18 @@ use ribs_infinihost::{
     cmd::{FROM_ANY_STATE, NO_OUTPUT, Opcode},
     qp::{Optional, QpContext, QpParams, QpState},
 };
+use ribs_queues::Pair;
 use ribs_wire::{Gid, Mtu, lid};
 use triomphe::Arc;
 
 use crate::{
-    Platform, Result, av, cmd::Command, cq::Sources, qp::is_special, requests::Requests, require,
-    transaction::Transaction, wq::WorkQueue,
+    Platform, Result, av,
+    cmd::Command,
+    context::User,
+    host::Kernel,
+    qp::{ReceiveQueue, SendQueue, is_special},
+    require,
+    transaction::Transaction,
 };
 
 /// A connection's messages may have up to 2 GiB.
@@ -32,9 +38,7 @@ pub struct State<P: Platform> {
     /// The last [`QpState`] that was asked for.
     state: AtomicU8,
     qkey: Arc<AtomicU32>,
-    /// The send queue's and the receive queue's, as are the CQs.
-    requests: P::SpinLock<[Arc<Requests>; 2]>,
-    pub cqs: [Arc<Sources<P>>; 2],
+    pub user: User<P, Pair<Kernel<P>>>,
 }
 
 impl<P: Platform> State<P> {
@@ -42,11 +46,14 @@ impl<P: Platform> State<P> {
         kind: QpKind,
         context: Box<QpContext>,
         qkey: Arc<AtomicU32>,
-        requests: [Arc<Requests>; 2],
-        cqs: [Arc<Sources<P>>; 2],
+        user: User<P, Pair<Kernel<P>>>,
     ) -> Self {
-        let state = AtomicU8::new(QpState::RESET.0);
-        Self { kind, context, state, qkey, requests: P::spin_lock(requests), cqs }
+        Self { kind, context, state: AtomicU8::new(QpState::RESET.0), qkey, user }
+    }
+
+    /// As the card has it.
+    pub fn number(&self) -> u32 {
+        self.context.local_qpn()
     }
 
     fn state(&self) -> QpState {
@@ -208,11 +215,10 @@ impl<P: Platform> State<P> {
         optional: Optional,
     ) -> Result {
         let state = context.state();
-        let [sends, receives] = P::with_spin_lock(&self.requests, |requests| requests.clone());
+        let pair = self.user.kernel();
         let (qpn, mut flushed) = (context.local_qpn(), None);
         if state == QpState::ERROR {
-            // No doorbell would tell the card to flush a later receive.
-            receives.allow_posting(false);
+            pair.inspect(|pair| pair.allow_receives(false));
             flushed = transaction.resources.flushes.posted(qpn);
         }
         let parameters = QpParams::ZERO.with_optional(optional).with_context(context);
@@ -230,9 +236,9 @@ impl<P: Platform> State<P> {
             transaction.send(self.port_command(Opcode::INIT_IB), &port.0)?;
         }
         self.state.store(state.0, Ordering::Relaxed);
-        match state {
-            QpState::INIT => receives.allow_posting(true),
-            QpState::RTS => sends.allow_posting(true),
+        match (state, pair) {
+            (QpState::INIT, Some(pair)) => pair.allow_receives(true),
+            (QpState::RTS, Some(pair)) => pair.allow_sends(),
             _ => {}
         }
         Ok(())
@@ -250,21 +256,21 @@ impl<P: Platform> State<P> {
         if member { transaction.attach(qpn, mgid) } else { transaction.detach(qpn, mgid) }
     }
 
-    /// Takes the QP to Reset, and has its send and receive queue start afresh.
+    /// Takes the QP to Reset, and has its queues start afresh unless that is up to a program.
     pub fn reset(
         &self,
         transaction: &mut Transaction<'_, P>,
-        queues: [&mut WorkQueue<P>; 2],
+        sends: Option<&mut SendQueue<P>>,
+        receives: Option<&mut ReceiveQueue<P>>,
     ) -> Result {
-        let [sends, receives] = queues.each_ref().map(|queue| queue.requests.successor());
-        let fresh = [sends?, receives?];
-        self.stop(transaction);
-        for ((queue, cq), fresh) in queues.into_iter().zip(&self.cqs).zip(&fresh) {
-            cq.remove(&queue.requests, queue.posted, Some(fresh.clone()));
-            queue.restart(fresh.clone());
+        let mut stop = || {
+            self.stop(transaction);
+            Ok(())
+        };
+        match self.user.kernel().zip(sends) {
+            Some((pair, sends)) => pair.reset(sends, receives, stop),
+            None => stop(),
         }
-        P::with_spin_lock(&self.requests, |requests| *requests = fresh);
-        Ok(())
     }
 
     /// Takes the QP back from the card for good.

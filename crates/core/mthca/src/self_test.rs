@@ -4,7 +4,9 @@ use core::time::Duration;
 
 use ibbus::{
     Passive,
-    verbs::{Arm, NewQp, QpCapacity, QpChange, QpKind, QpRequest, QpState, Receive, Segment},
+    verbs::{
+        Arm, NewQp, Provider, QpCapacity, QpChange, QpKind, QpRequest, QpState, Receive, Segment,
+    },
 };
 use ribs_infinihost::cmd::{NOP_IMMEDIATE, Opcode};
 use triomphe::Arc;
@@ -14,9 +16,8 @@ use crate::{
     card::{Card, Held},
     chip::wait_until,
     cmd::Command,
-    cq::{self, Cq},
+    cq::{self, Cq, Poller},
     mr::Pd,
-    poll::Poller,
     qp,
 };
 
@@ -36,9 +37,10 @@ pub fn interrupts<P: Platform>(card: &Card<P>, passive: &Passive) -> Result {
 pub fn doorbells<P: Platform>(card: &Arc<Card<P>>, passive: &Passive) -> Result {
     let (pd, ()) = Card::create(card, passive, |transaction| Ok((transaction.create_pd()?, ())))?;
     // The queues are used where they lie, as each move would add their size to the frame.
-    let mut made = cq::create(card, passive, 1, None);
+    let mut made = cq::create(card, passive, None, 1, None);
     let tested = match &mut made {
-        Ok((cq, poller, _)) => with_cq(passive, &pd, cq, poller),
+        Ok((cq, Some(poller), _)) => with_cq(passive, &pd, cq, poller),
+        Ok(_) => Err(Error::NoCompletion),
         Err(error) => Err(*error),
     };
     if let Ok((cq, ..)) = made {
@@ -72,7 +74,7 @@ fn with_cq<P: Platform>(
         Err(error) => Err(*error),
     };
     if let Ok((qp, _)) = made {
-        qp::destroy(qp, passive);
+        qp::destroy(qp.qp, passive);
     }
     tested
 }
@@ -84,7 +86,9 @@ fn flush_a_receive<P: Platform>(passive: &Passive, new: &mut NewQp<Device<P>>) -
         let change = |state| QpChange { state, ..QpChange::default() };
         qp.object.modify(transaction, &change(QpState::INIT))?;
         let nowhere: &[Segment] = &[];
-        receives.post(&[Receive { id: 0, segments: nowhere.into() }]).status.ok()?;
+        Device::post_receives(receives, &[Receive { id: 0, segments: nowhere.into() }])
+            .status
+            .ok()?;
         qp.object.modify(transaction, &change(QpState::READY_TO_RECEIVE))?;
         qp.object.modify(transaction, &change(QpState::ERROR))
     })
@@ -94,7 +98,7 @@ fn flush_a_receive<P: Platform>(passive: &Passive, new: &mut NewQp<Device<P>>) -
 fn await_event<P: Platform>(card: &Card<P>, passive: &Passive, poller: &mut Poller<P>) -> Result {
     expect(card, passive, || !poller.is_empty(), Error::NoCompletion)?;
     poller.arm(Arm::NEXT);
-    expect(card, passive, || poller.notifier.has_fired(), Error::NoDoorbell)
+    expect(card, passive, || poller.events.has_fired(), Error::NoDoorbell)
 }
 
 /// Waits for something, unless the card fails first.

@@ -8,18 +8,20 @@ use alloc::{boxed::Box, vec::Vec};
 use core::{mem, ops::Range};
 
 use ibbus::Passive;
+use ribs_infinihost::doorbell;
 
 use crate::{
     Platform, Result, boxed,
     cmd::{Command, Commands},
+    context::Programs,
     flush::Flushes,
     icm::Icm,
     mcg::Groups,
-    memory::Memory,
+    memory::{Memory, Record},
     pci::HALT_TIMEOUT,
     profile::{Limits, Pool},
     ranges::Ranges,
-    uar::{Doorbell, Record, Uar},
+    uar::{Doorbell, Uar},
 };
 
 /// Everything that the driver has lent to the firmware or got from it.
@@ -30,6 +32,7 @@ pub struct Resources<P: Platform> {
     pub icm: Icm<P>,
     pub groups: Groups,
     pub uar: Uar<P>,
+    pub programs: Programs<P>,
     pub flushes: Flushes<P>,
     /// A bit for each special QP that exists.
     pub special_qps: u8,
@@ -50,6 +53,10 @@ pub enum Claim<P: Platform> {
     Chunk(u64),
     Record(Record<P>),
     Doorbell(Doorbell<P>),
+    /// The place among the [`Programs`] of the one with this UAR.
+    Program(u32),
+    /// One of that program's pairs of records.
+    Pair(u32, u32),
     /// Events may be about this object.
     Subject(Pool, u32),
     /// This QP's place among the [`Flushes`].
@@ -80,6 +87,7 @@ impl<P: Platform> Resources<P> {
             icm: Icm::default(),
             groups: Groups::default(),
             uar: Uar::new(),
+            programs: Programs::new(),
             flushes: Flushes::new(),
             special_qps: 0,
             qp_tag: 0,
@@ -94,6 +102,7 @@ impl<P: Platform> Resources<P> {
     pub fn reset_if_halted(&mut self, passive: &Passive) {
         let Commands { chip, registers, .. } = &self.commands;
         if !chip.is_alive() && !mem::replace(&mut self.was_reset, true) {
+            self.programs.revoke(passive);
             self.uar.close(&*chip.platform, passive);
             if let Err(cause) = registers.reset(chip, passive, HALT_TIMEOUT) {
                 log::info!("the card is not back from a reset: {cause}");
@@ -174,8 +183,8 @@ impl<P: Platform> Transaction<'_, P> {
     }
 
     /// Lets events be about an object that the card is about to get.
-    pub fn expect_events(&mut self, pool: Pool, number: u32) -> Result {
-        self.resources.commands.chip.add_subject((pool, number))?;
+    pub fn expect_events(&mut self, pool: Pool, number: u32, is_programs: bool) -> Result {
+        self.resources.commands.chip.add_subject((pool, number), is_programs)?;
         self.claim(Claim::Subject(pool, number))
     }
 
@@ -194,7 +203,9 @@ impl<P: Platform> Transaction<'_, P> {
                 Claim::Numbers(pool, run) => pool.of(&mut self.resources.pools).give(run),
                 Claim::SpecialQp(index) => self.resources.special_qps &= !(1 << index),
                 Claim::Chunk(address) => self.release_chunk(address),
-                Claim::Record(record) => record.clear(),
+                Claim::Record(record) => record.set(doorbell::Record::ZERO),
+                Claim::Program(uar) => self.resources.programs.remove(uar),
+                Claim::Pair(uar, pair) => self.resources.programs.give_pair(uar, pair),
                 Claim::Doorbell(doorbell) => self.resources.uar.take_back(&doorbell),
                 Claim::Subject(pool, number) => {
                     self.resources.commands.chip.remove_subject((pool, number));

@@ -1,6 +1,12 @@
 //! The driver's user access region (UAR): its doorbells, and their records in its context.
 
-use core::{sync::atomic::Ordering, time::Duration};
+#![expect(unsafe_code, reason = "a lock that is never given back, and so needs no check under it")]
+
+use core::{
+    cell::UnsafeCell,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use hashbrown::HashTable;
 use ibbus::{Passive, Status};
@@ -9,21 +15,19 @@ use ribs_infinihost::{
     doorbell::{self, RecordType},
     regs::UAR_BAR,
 };
+use ribs_queues::ring::RECORD_SIZE;
 use triomphe::Arc;
-use try_lock::TryLock;
 
 use crate::{
     Platform, Result,
     chip::wait_until,
     hash,
-    memory::Ring,
+    memory::{Memory, Record},
     pci,
     profile::{Pool, Table, UARC_SIZE},
     shared,
     transaction::{Claim, Transaction},
 };
-
-const RECORD_SIZE: usize = doorbell::Record::SIZE;
 
 /// How long a queue that is ringing may hold up the end of a life. Windows can starve its thread
 /// for 4 s.
@@ -31,16 +35,39 @@ const RINGING_TIME: Duration = Duration::from_secs(10);
 
 /// One queue's way to the page of doorbells. It is closed before the card is reset or the page
 /// unmapped, although the queue may live on and be in use.
-pub struct Doorbell<P: Platform>(Arc<TryLock<Option<P::Registers>>>);
+pub struct Doorbell<P: Platform>(Arc<Gate<P>>);
+
+struct Gate<P: Platform> {
+    /// Set while a queue rings, and for good by closing.
+    is_taken: AtomicBool,
+    /// For whoever has set that. Only closing takes it out.
+    page: UnsafeCell<Option<P::Registers>>,
+}
+
+// SAFETY: `is_taken` is a lock around the page.
+unsafe impl<P: Platform> Sync for Gate<P> {}
 
 impl<P: Platform> Doorbell<P> {
     /// One 64-bit write, so that processors can share the page. A queue's callers take turns, so
-    /// the lock is busy only while it is being closed.
-    #[inline]
-    pub fn ring(&self, offset: u64, doorbell: [u8; 8]) {
-        if let Some(Some(page)) = self.0.try_lock().as_deref() {
-            P::write64(page, offset, u64::from_ne_bytes(doorbell));
+    /// the gate is taken only once it is closed.
+    #[inline(always)]
+    pub fn ring(&self, offset: u64, value: u64) {
+        let Gate { is_taken, page } = &*self.0;
+        if !is_taken.swap(true, Ordering::Acquire) {
+            // SAFETY: the gate is ours, and so has not been closed.
+            P::write64(unsafe { (*page.get()).as_ref().unwrap_unchecked() }, offset, value);
+            is_taken.store(false, Ordering::Release);
         }
+    }
+
+    /// Fails while the queue is ringing.
+    fn close(&self) -> bool {
+        let is_ours = !self.0.is_taken.swap(true, Ordering::Acquire);
+        if is_ours {
+            // SAFETY: the gate is ours, and stays so.
+            unsafe { *self.0.page.get() = None };
+        }
+        is_ours
     }
 
     fn key(&self) -> u64 {
@@ -67,7 +94,7 @@ impl<P: Platform> Uar<P> {
     /// Unmaps the page. A queue whose thread does not finish ringing in time keeps it mapped.
     pub fn close(&mut self, platform: &P, passive: &Passive) {
         let is_closed = wait_until(platform, passive, RINGING_TIME, || {
-            self.doorbells.retain(|it| it.0.try_lock().map(|mut page| page.take()).is_none());
+            self.doorbells.retain(|it| !it.close());
             self.doorbells.is_empty()
         });
         if !is_closed {
@@ -77,38 +104,14 @@ impl<P: Platform> Uar<P> {
     }
 }
 
-/// A doorbell record.
-pub struct Record<P: Platform> {
+/// A queue's two doorbell records: one from the start of a UAR's context, and one from its end.
+pub struct Records<P: Platform> {
+    pub uar: u32,
     /// Among the UAR's records.
-    pub index: u32,
-    memory: Ring<P, RECORD_SIZE>,
-}
-
-impl<P: Platform> Clone for Record<P> {
-    fn clone(&self) -> Self {
-        Self { index: self.index, memory: self.memory.clone() }
-    }
-}
-
-impl<P: Platform> Record<P> {
-    pub fn counter(&self) -> u32 {
-        u32::from_be(self.memory.first().word::<0>().load(Ordering::Acquire))
-    }
-
-    /// Tells the card of everything written before.
-    #[inline]
-    pub fn set_counter(&self, counter: u32) {
-        self.memory.first().word::<0>().store(counter.to_be(), Ordering::Release);
-    }
-
-    #[inline]
-    pub fn set(&self, record: doorbell::Record) {
-        self.memory.first().publish::<0>(record.0);
-    }
-
-    pub fn clear(&self) {
-        self.set(doorbell::Record::ZERO);
-    }
+    pub indices: [u32; 2],
+    /// In a program's pages of records.
+    pub offsets: [u32; 2],
+    pub records: [Record<P>; 2],
 }
 
 impl<P: Platform> Transaction<'_, P> {
@@ -123,41 +126,52 @@ impl<P: Platform> Transaction<'_, P> {
     pub fn create_doorbell(&mut self) -> Result<Doorbell<P>> {
         let uar = &mut self.resources.uar;
         uar.doorbells.try_reserve(1, Doorbell::key).map_err(|_| Status::NO_MEMORY)?;
-        let page = shared(TryLock::new(uar.page.clone()))?;
-        let doorbell = || Doorbell(page.clone());
+        let page = UnsafeCell::new(Some(uar.page.clone().ok_or(Status::LOST)?));
+        let gate = shared(Gate { is_taken: AtomicBool::new(false), page })?;
+        let doorbell = || Doorbell(gate.clone());
         uar.doorbells.insert_unique(doorbell().key(), doorbell(), Doorbell::key);
         self.claim(Claim::Doorbell(doorbell())).map(|()| doorbell())
     }
 
-    /// Every queue needs one record from the start of the context and one from its end.
+    /// In the driver's UAR, or in that of a program's `context`.
+    #[inline(never)]
     pub fn create_records(
         &mut self,
+        context: Option<u32>,
         number: u32,
         types: [RecordType; 2],
-    ) -> Result<[Record<P>; 2]> {
-        let [low_type, high_type] = types;
-        let low = self.numbers(Pool::RecordPair, 1)?;
-        let high = (UARC_SIZE / RECORD_SIZE) as u32 - 1 - low;
-        let record = doorbell::Record::ZERO.with_number(number);
-        Ok([
-            self.create_record(low, record.with_record_type(low_type))?,
-            self.create_record(high, record.with_record_type(high_type))?,
-        ])
+    ) -> Result<Records<P>> {
+        let (pair, pages) = match context {
+            Some(uar) => self.take_pair(uar).map(|(pair, pages)| (pair, Some(pages)))?,
+            None => (self.numbers(Pool::RecordPair, 1)?, None),
+        };
+        let from_ends = |size: usize| [pair, (size / RECORD_SIZE) as u32 - 1 - pair];
+        let indices @ [low, high] = from_ends(UARC_SIZE);
+        let (offsets, records) = match pages {
+            Some(pages) => {
+                let offsets = from_ends(pages.length()).map(|index| index * RECORD_SIZE as u32);
+                let [low, high] =
+                    offsets.map(|it| Record::<P>::at(&pages.for_queues(), it as usize));
+                (offsets, [low?, high?])
+            }
+            None => ([0; 2], [self.own_record(low)?, self.own_record(high)?]),
+        };
+        for (record, kind) in records.iter().zip(types).filter(|it| it.1 != RecordType::UNUSED) {
+            self.claim(Claim::Record(record.clone()))?;
+            record.set(doorbell::Record::ZERO.with_number(number).with_record_type(kind));
+        }
+        Ok(Records { uar: context.unwrap_or(self.resources.limits.uar), indices, offsets, records })
     }
 
     #[inline(never)]
-    fn create_record(&mut self, index: u32, contents: doorbell::Record) -> Result<Record<P>> {
+    fn own_record(&mut self, index: u32) -> Result<Record<P>> {
         let context = self.resources.icm.address(Table::Uarc, self.resources.limits.uar);
         let address = context + u64::from(index) * RECORD_SIZE as u64;
         if self.resources.icm.memory(Table::Uarc, address, RECORD_SIZE).is_err() {
             // Pages stay mapped, so that the firmware finds no hole among the records.
             self.for_card(|card| card.map_icm(Table::Uarc, address..address + 1))?;
         }
-        let memory = self.resources.icm.memory(Table::Uarc, address, RECORD_SIZE)?;
-        let memory = Ring::new(memory, RECORD_SIZE as u32, 0)?;
-        let record = Record { index, memory };
-        self.claim(Claim::Record(record.clone()))?;
-        record.set(contents);
-        Ok(record)
+        let memory: Memory<P> = self.resources.icm.memory(Table::Uarc, address, RECORD_SIZE)?;
+        Ok(Record::<P>::at(&memory.for_queues(), 0)?)
     }
 }

@@ -22,14 +22,18 @@ use crate::{
 /// No less than any HCA driver takes for a queue's entries and its records of them.
 fn queue_bytes(depth: u32, segments: u32, inline_bytes: u32) -> u64 {
     let entry = 64 + (16 * u64::from(segments)).max(inline_bytes.into());
-    let entries = u64::from(depth).next_power_of_two();
+    let entries = u64::from(depth).next_power_of_two().max(2);
     entries.saturating_mul(entry.next_power_of_two() + 64)
 }
 
+/// With a page for rounding up, and one for the gap between two rings and for the object itself.
+fn object_bytes([first, second]: [u64; 2]) -> u64 {
+    first.saturating_add(second).saturating_add(2 * u64::from(REGION_PAGE_SIZE))
+}
+
 impl<H: Host> Session<H> {
-    fn charge_queues(&self, [first, second]: [u64; 2]) -> Result<Option<Charge>> {
-        let bytes = first.saturating_add(second).saturating_add(REGION_PAGE_SIZE.into());
-        self.charge(Resource::Memory, bytes).map(Some)
+    fn charge_queues(&self, queues: [u64; 2]) -> Result<Option<Charge>> {
+        self.charge(Resource::Memory, object_bytes(queues)).map(Some)
     }
 
     fn claim(&self, handle: u64, queue: Queue) -> Result {
@@ -78,8 +82,9 @@ impl<H: Host> Session<H> {
         passive: &Passive,
         &UserCreateSrq { pd, capacity }: &UserCreateSrq,
     ) -> Result<UserSrq> {
-        let memory =
-            self.charge_queues([queue_bytes(capacity.receives, capacity.segments, 0), 0])?;
+        // One entry always stays free.
+        let depth = capacity.receives.saturating_add(1);
+        let memory = self.charge_queues([queue_bytes(depth, capacity.segments, 0), 0])?;
         let plan = Plan { extra: memory, parents: [pd, 0, 0, 0], ..Plan::of(Resource::Srq) };
         self.create(passive, plan, |session, handle| {
             let pd = session.get(pd)?.pd()?;
@@ -163,5 +168,37 @@ impl<H: Host> Session<H> {
         qp.detach(passive, &request.mgid, request.mlid)?;
         groups.retain(|(mgid, _)| *mgid != request.mgid);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ribs_queues::wq::{DATAGRAM_HEAD, NEXT_HEAD, Shape};
+
+    use super::*;
+
+    #[test]
+    fn the_charge_covers_mthcas_rings_and_its_records_of_them() {
+        let taken = |bytes: u32, entries: u32| {
+            u64::from(bytes.next_multiple_of(REGION_PAGE_SIZE) + 24 * entries)
+        };
+        for depth in (0..70).chain([255, 256, 257, 4096]) {
+            let entries = (depth + 1u32).next_power_of_two();
+            assert!(object_bytes([queue_bytes(depth, 0, 0), 0]) >= taken(32 * entries + 8, 0));
+            for segments in 0..60 {
+                let srq = Shape::new(0, depth + 1, NEXT_HEAD, segments);
+                assert!(
+                    object_bytes([queue_bytes(depth + 1, segments, 0), 0])
+                        >= taken(srq.end(), srq.slots)
+                );
+                // No send has a longer head than a datagram.
+                let rq = Shape::new(0, depth, NEXT_HEAD, segments);
+                let sq = Shape::new(rq.end(), depth, DATAGRAM_HEAD, segments);
+                assert!(
+                    object_bytes([queue_bytes(depth, segments, 0); 2])
+                        >= taken(sq.end(), sq.slots + rq.slots)
+                );
+            }
+        }
     }
 }

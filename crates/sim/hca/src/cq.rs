@@ -107,13 +107,13 @@ impl Hca {
         };
         require!(
             matches!(doorbell.arm(), Arm::NEXT | Arm::SOLICITED),
-            Violation,
+            Garbage,
             "unknown request in {doorbell:x?}"
         );
         let record = self.memory.icm.record(host, slot)?;
         require!(
             record.arm() != Arm::NONE,
-            Violation,
+            Garbage,
             "CQ {cqn:#x} was armed without its doorbell record"
         );
 
@@ -150,7 +150,12 @@ impl Hca {
             return Ok(false);
         }
         let size = 1 << context.log_size();
-        if self.waiting_completions(host, cqn)? + 1 >= size && !context.ignore_overrun() {
+        let is_programs = self.is_programs(context.uar());
+        let waiting = match self.waiting_completions(host, cqn) {
+            Err(Error::Garbage(_)) if is_programs => size,
+            other => other?,
+        };
+        if waiting + 1 >= size && !context.ignore_overrun() {
             self.fail_cq(host, cqn, QueueStatus::OVERFLOW, "it is full")?;
             return Ok(false);
         }
@@ -159,6 +164,10 @@ impl Hca {
         match self.memory.publish(host, place, self.garble_cqe(cqe).as_bytes()) {
             Err(Error::Work(_, why)) => {
                 self.fail_cq(host, cqn, QueueStatus::WRITE_FAILED, &why)?;
+                return Ok(false);
+            }
+            Err(Error::Violation(why)) if is_programs => {
+                self.fail_cq(host, cqn, QueueStatus::OVERFLOW, &why)?;
                 return Ok(false);
             }
             other => other?,
@@ -208,7 +217,7 @@ impl Hca {
         let waiting = context.producer_index().wrapping_sub(consumer);
         require!(
             waiting.cast_signed() >= 0,
-            Violation,
+            Garbage,
             "CQ {cqn:#x}'s consumer index {consumer} is ahead of its producer"
         );
         Ok(waiting)

@@ -93,7 +93,7 @@ impl Hca {
         );
         require!(
             av.has_grh() || av.dgid() == AddressVector::NO_GID,
-            Violation,
+            Garbage,
             "an address without a GRH ignores the erratum about its GID"
         );
         let limit = 256 << av.max_message();

@@ -12,6 +12,9 @@ pub(crate) enum Error {
     Work(Syndrome, String),
     /// A real card would hang or corrupt memory.
     Violation(String),
+    /// A ring, a record or a doorbell makes no sense. That is a violation in the driver's UAR, but
+    /// the card must survive whatever a program writes.
+    Garbage(String),
     /// The machine refused an access, which is catastrophic.
     Dma,
 }
@@ -24,8 +27,8 @@ impl From<DmaFault> for Error {
     }
 }
 
-/// An [`Error`]: `error!(Command(BAD_INDEX), "…")`, `error!(Work(LOCAL_LENGTH), "…")` or
-/// `error!(Violation, "…")`.
+/// An [`Error`]: `error!(Command(BAD_INDEX), "…")`, `error!(Work(LOCAL_LENGTH), "…")`,
+/// `error!(Violation, "…")` or `error!(Garbage, "…")`.
 macro_rules! error {
     (Command($status:ident), $($why:tt)+) => {
         $crate::error::Error::Command(ribs_infinihost::cmd::Status::$status, format!($($why)+))
@@ -33,8 +36,8 @@ macro_rules! error {
     (Work($syndrome:ident), $($why:tt)+) => {
         $crate::error::Error::Work(ribs_infinihost::cq::Syndrome::$syndrome, format!($($why)+))
     };
-    (Violation, $($why:tt)+) => {
-        $crate::error::Error::Violation(format!($($why)+))
+    ($kind:ident, $($why:tt)+) => {
+        $crate::error::Error::$kind(format!($($why)+))
     };
 }
 

@@ -379,7 +379,7 @@ impl Icm {
         let record: Record = self.read(host, address)?;
         require!(
             (record.record_type(), record.number()) == (kind, number),
-            Violation,
+            Garbage,
             "the {kind:?} doorbell record of {number:#x} holds {record:x?}"
         );
         Ok(record)

@@ -168,12 +168,22 @@ impl Hca {
         self.note(why);
     }
 
+    /// Drivers keep the first usable UAR for themselves, and give the others to programs.
+    fn is_programs(&self, uar: u32) -> bool {
+        uar > u32::from(self.config.limits.reserved_uars()) + 1
+    }
+
     /// Deals with an error that has no command or work request to be reported in.
     fn settle(&mut self, result: Result) -> std::result::Result<(), Violation> {
         match result {
             Ok(()) => {}
             Err(Error::Dma) => self.fail(CatastrophicKind::UPLINK_BUS),
-            Err(Error::Violation(why) | Error::Command(_, why) | Error::Work(_, why)) => {
+            Err(
+                Error::Violation(why)
+                | Error::Garbage(why)
+                | Error::Command(_, why)
+                | Error::Work(_, why),
+            ) => {
                 return Err(Violation(why));
             }
         }

@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 
 use crate::{
     Hca,
-    error::{Result, error, require},
+    error::{Error, Result, error, require},
     memory::Place,
     receive::{ReceiveQueue, ReceiveWqe},
     send::{SendQueue, SendWqe},
@@ -34,8 +34,8 @@ pub(crate) struct Qp {
     pub established: bool,
     /// Whether it wants to be told when the send queue has drained.
     drained_event: bool,
-    /// A CQ did not take one of its completions.
-    lost_completion: bool,
+    /// A CQ did not take one of its completions, or its program has garbled its queues.
+    is_stuck: bool,
 }
 
 impl Qp {
@@ -140,7 +140,7 @@ impl Hca {
             responder: None,
             established: false,
             drained_event: false,
-            lost_completion: false,
+            is_stuck: false,
         })
     }
 
@@ -251,7 +251,7 @@ impl Hca {
         Ok(QpParams::ZERO.with_context(context))
     }
 
-    /// Works on a QP, if there is one with this number.
+    /// Works on a QP, if there is one with this number, and unless its program's garbage ends that.
     pub(crate) fn with_qp<T>(
         &mut self,
         qpn: u32,
@@ -261,12 +261,19 @@ impl Hca {
         let found =
             self.hca.qps.extract_if(index..=index, |_, qp| qp.context.local_qpn() == qpn).next();
         let Some((_, mut qp)) = found else { return Ok(None) };
-        let result = work(self, &mut qp);
-        if qp.lost_completion {
+        let result = match work(self, &mut qp) {
+            Err(Error::Garbage(why)) if self.is_programs(qp.context.uar()) => {
+                self.refuse(format_args!("QP {qpn:#x} cannot go on: {why}"));
+                qp.is_stuck = true;
+                Ok(None)
+            }
+            other => other.map(Some),
+        };
+        if qp.is_stuck {
             self.schedule(qpn, self.clock.now());
         }
         self.hca.qps.insert(index, qp);
-        result.map(Some)
+        result
     }
 
     /// Has [`Self::run_queues`] attend to a QP by `time`.
@@ -286,7 +293,7 @@ impl Hca {
 
     fn run_qp(&mut self, host: &mut dyn Host, qp: &mut Qp) -> Result {
         let qpn = qp.context.local_qpn();
-        if std::mem::take(&mut qp.lost_completion) && qp.context.state() != QpState::ERROR {
+        if std::mem::take(&mut qp.is_stuck) && qp.context.state() != QpState::ERROR {
             self.report_about(host, EventType::WQ_CATASTROPHIC, qpn)?;
             self.enter_error(host, qp)?;
         }
@@ -328,7 +335,7 @@ impl Hca {
         solicited: bool,
     ) -> Result {
         let cqn = if cqe.is_send() { qp.context.send_cqn() } else { qp.context.receive_cqn() };
-        qp.lost_completion |=
+        qp.is_stuck |=
             !self.complete(host, cqn, cqe.with_qpn(qp.context.local_qpn()), solicited)?;
         Ok(())
     }

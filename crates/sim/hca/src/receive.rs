@@ -78,7 +78,7 @@ impl Hca {
         let size = usize::from(link.next_size()) * UNIT;
         require!(
             link.next_address() == address && (NextSegment::SIZE..=ring.stride).contains(&size),
-            Violation,
+            Garbage,
             "the receive WQE at {address:#x} is not linked to the one before it, {link:x?}"
         );
         *consumed = consumed.wrapping_add(1);
@@ -93,7 +93,7 @@ impl Hca {
         }
         require!(
             ring.contains(address),
-            Violation,
+            Garbage,
             "SRQ {srqn:#x}'s list leads to {address:#x}, outside its ring"
         );
         let next = ring.read::<NextSegment>(&mut self.memory, host, address)?.next_address();

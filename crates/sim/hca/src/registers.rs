@@ -12,7 +12,7 @@ use ribs_sim_base::pci::Host;
 use crate::{
     Hca,
     eq::INTA_PIN,
-    error::{Result, error, require},
+    error::{Error, Result, error, require},
     pci::{MSI_X_PENDING, MSI_X_TABLE},
 };
 
@@ -42,7 +42,7 @@ fn within(offset: u64, base: u64, size: u64) -> Option<u64> {
 fn check_access(offset: u64, length: usize, sizes: &[usize]) -> Result {
     require!(
         sizes.contains(&length) && offset.is_multiple_of(length as u64),
-        Violation,
+        Garbage,
         "an access of {length} bytes at offset {offset:#x}, which takes aligned ones of {sizes:?}"
     );
     Ok(())
@@ -50,6 +50,10 @@ fn check_access(offset: u64, length: usize, sizes: &[usize]) -> Result {
 
 impl Hca {
     pub(crate) fn read_register(&self, bar: u8, offset: u64, data: &mut [u8]) -> Result {
+        if bar == regs::UAR_BAR && self.is_programs((offset / PAGE_SIZE as u64) as u32) {
+            data.fill(0);
+            return Ok(());
+        }
         require!(bar == regs::REGISTER_BAR, Violation, "BAR {bar} cannot be read");
         if (MSI_X_TABLE.start..MSI_X_PENDING.end).contains(&offset) {
             check_access(offset, data.len(), &[4, 8])?;
@@ -115,6 +119,16 @@ impl Hca {
         offset: u64,
         data: &[u8],
     ) -> Result {
+        match self.take_doorbell(host, offset, data) {
+            Err(Error::Garbage(why)) if self.is_programs((offset / PAGE_SIZE as u64) as u32) => {
+                self.refuse(format_args!("ignored a doorbell: {why}"));
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    fn take_doorbell(&mut self, host: &mut dyn Host, offset: u64, data: &[u8]) -> Result {
         check_access(offset, data.len(), &[4, 8])?;
         if self.probe.faults().discard_doorbells {
             self.hca.lost_doorbells = true;
@@ -124,11 +138,13 @@ impl Hca {
             return Ok(());
         }
         let (uar, register) = ((offset / PAGE_SIZE as u64) as u32, offset % PAGE_SIZE as u64);
-        let (register, bytes) = match self.hca.half_doorbells.remove(&uar) {
+        // A program may have left a half behind, and its UAR may be another's by now.
+        let is_afresh = data.len() == 8 && self.is_programs(uar);
+        let (register, bytes) = match self.hca.half_doorbells.remove(&uar).filter(|_| !is_afresh) {
             Some((first, half)) => {
                 require!(
                     register == first + 4,
-                    Violation,
+                    Garbage,
                     "a write came between the halves of a doorbell in UAR {uar}"
                 );
                 (first, [&half, data].concat())
@@ -137,7 +153,7 @@ impl Hca {
         };
         require!(
             matches!(register, doorbell::SEND | doorbell::CQ),
-            Violation,
+            Garbage,
             "there is no doorbell at {register:#x} in a UAR"
         );
         match bytes.try_into() {

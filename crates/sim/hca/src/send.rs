@@ -86,7 +86,7 @@ impl Hca {
         let (sq, counter) = (&mut qp.sq, doorbell.counter());
         require!(
             doorbell.count() != 0 && (counter == sq.announced || self.hca.lost_doorbells),
-            Violation,
+            Garbage,
             "{doorbell:x?} follows one that ended at {:#x}",
             sq.announced
         );
@@ -94,14 +94,14 @@ impl Hca {
         let recorded = sq.ring.posted_beyond(&self.memory, host, sq.fetched)?;
         require!(
             end.wrapping_sub(sq.fetched) <= recorded,
-            Violation,
+            Garbage,
             "{doorbell:x?} was rung before its record was written"
         );
         let link = self.link_to(host, sq.ring, counter)?;
         require!(
             (link.next_opcode(), link.next_size(), link.next_fence())
                 == (doorbell.opcode(), doorbell.size(), doorbell.fence()),
-            Violation,
+            Garbage,
             "{doorbell:x?} disagrees with the WQE before its first, {link:x?}"
         );
         sq.announced = end;
@@ -115,7 +115,7 @@ impl Hca {
         let address = ring.address(counter);
         require!(
             link.next_address() == address && link.next_doorbell(),
-            Violation,
+            Garbage,
             "the send WQE at {address:#x} is not linked to the one before it, {link:x?}"
         );
         Ok(link)

@@ -63,7 +63,7 @@ impl Ring {
         let posted = (record.counter() as u16).wrapping_sub(counter);
         require!(
             u32::from(posted) <= self.size(),
-            Violation,
+            Garbage,
             "{record:x?} overruns a ring of {} whose next WQE is number {counter:#x}",
             self.size()
         );

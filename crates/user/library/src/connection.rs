@@ -5,6 +5,7 @@ use std::time::Duration;
 use ibbus::{
     upper::{ConnectRequest, ConnectionInfo, IpHeader, ListenRequest, Offer, RejectReason},
     user::*,
+    verbs::QpState,
 };
 
 use crate::{
@@ -84,6 +85,7 @@ impl Incoming {
         let wish =
             UserAccept { channel: channel.handle(), request, qp: handle, offer: terms(offer) };
         let object = Object::create(open, Ioctl::ACCEPT, &wish, data)?;
+        qp.0.has_entered(QpState::READY_TO_SEND);
         Ok(Connection::new(object, channel, qp))
     }
 
@@ -181,8 +183,9 @@ impl Connection {
             UserEventKind::REPLY => {
                 self.private_data = data;
                 match self.object.call(Ioctl::ESTABLISH) {
+                    Ok(()) => self.qp.0.has_entered(QpState::READY_TO_SEND),
                     // It has ended meanwhile, and its last event says why.
-                    Ok(()) | Err(Error::Status(Status::NOT_FOUND)) => {}
+                    Err(Error::Status(Status::NOT_FOUND)) => {}
                     Err(error) => return Err(error),
                 }
             }

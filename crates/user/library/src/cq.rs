@@ -6,12 +6,15 @@ use ibbus::{
     user::{Ioctl, UserCq, UserCreateCq},
     verbs::{Arm, Completion, CqInfo},
 };
+use ribs_queues::{Host, Poller};
 
 use crate::{
-    Adapter, Result,
+    Adapter, Result, Status,
+    bypass::{Process, Sources},
     channel::{Channel, Deadline},
     open::Object,
     posting,
+    system::View,
 };
 
 impl Adapter {
@@ -19,14 +22,22 @@ impl Adapter {
     pub fn create_cq(&self, depth: u32) -> Result<Cq> {
         let channel = Channel::new(&self.0)?;
         let request = UserCreateCq { channel: channel.handle(), depth, reserved: 0 };
-        let UserCq { handle, info, .. } = self.0.call(Ioctl::CREATE_CQ, &request)?;
-        let object = Object::new(&self.0, handle);
-        Ok(Cq { shared: CqHandle(Arc::new(SharedCq { object, channel, info })) })
+        let made: UserCq = self.0.call(Ioctl::CREATE_CQ, &request)?;
+        let object = Object::new(&self.0, made.handle);
+        let mut shared = SharedCq { mapped: None, object, channel, info: made.info };
+        let mut poller = None;
+        if let Some(bypass) = &self.0.bypass {
+            let (view, sources, own) = bypass.cq(&made)?;
+            (shared.mapped, poller) = (Some((view, sources)), Some(own));
+        }
+        Ok(Cq { poller, shared: CqHandle(Arc::new(shared)) })
     }
 }
 
 /// A completion queue.
 pub struct Cq {
+    /// Unless the kernel polls, or it has found nonsense.
+    poller: Option<Poller<Process>>,
     shared: CqHandle,
 }
 
@@ -35,6 +46,7 @@ pub struct Cq {
 pub struct CqHandle(pub(crate) Arc<SharedCq>);
 
 pub(crate) struct SharedCq {
+    pub mapped: Option<(View, Sources)>,
     pub object: Object,
     channel: Channel,
     info: CqInfo,
@@ -66,18 +78,53 @@ impl CqHandle {
 }
 
 impl Cq {
-    /// Takes the completions that are there, as far as `room` holds them.
+    #[cold]
+    #[inline(never)]
+    fn give_up(&mut self) -> Status {
+        self.poller = None;
+        Status::DEVICE_ERROR
+    }
+
+    /// The CQ to ask ibbus about, unless this one has lost its poller.
+    #[inline(never)]
+    fn in_kernel(&self) -> ibbus::Result<&Object> {
+        let SharedCq { mapped, object, .. } = &*self.shared.0;
+        mapped.as_ref().map_or(Ok(object), |_| object.open.alive().and(Err(Status::DEVICE_ERROR)))
+    }
+
+    /// Takes the completions that are there, as far as `room` holds them. [`Status::DEVICE_ERROR`]
+    /// means that the CQ's memory was overwritten, and that it will give no more.
     #[inline]
     pub fn poll<'a>(&mut self, room: &'a mut [Completion]) -> ibbus::Result<&'a [Completion]> {
-        let count = posting::poll(&self.shared.0.object, room)?;
-        Ok(&room[..count])
+        let count = match &mut self.poller {
+            Some(poller) if !poller.host.is_alive() => return Err(Status::LOST),
+            // A revoked ring does not look empty.
+            Some(poller) if poller.is_empty() => return Ok(&[]),
+            Some(poller) => {
+                let count = poller.poll(room);
+                poller.host.confirm()?;
+                if poller.is_broken {
+                    return Err(self.give_up());
+                }
+                count
+            }
+            None => posting::poll(self.in_kernel()?, room)?,
+        };
+        Ok(room.get(..count).unwrap_or_default())
     }
 
     /// Asks for one event. Poll again before waiting for it, as a completion that is already there
     /// may not cause it.
     #[inline]
     pub fn arm(&mut self, arm: Arm) -> ibbus::Result {
-        posting::arm(&self.shared.0.object, arm)
+        let Some(poller) = &mut self.poller else {
+            return posting::arm(self.in_kernel()?, arm);
+        };
+        if !matches!(arm, Arm::NEXT | Arm::SOLICITED) {
+            return Err(Status::INVALID_PARAMETER);
+        }
+        poller.arm(arm);
+        poller.host.confirm()
     }
 
     /// The next completion, for which this sleeps unless `timeout` passes first.

@@ -40,6 +40,7 @@
 #![warn(missing_docs)]
 
 mod adapter;
+mod bypass;
 mod channel;
 mod connection;
 mod cq;

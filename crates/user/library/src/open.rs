@@ -9,15 +9,19 @@ use std::{
 };
 
 use ibbus::user::{Ioctl, USER_VERSION, UserObject, UserOpen, UserOpened};
+use ribs_queues::layout::FORMAT;
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
 use crate::{
     Result, Status,
+    bypass::Bypass,
     system::{File, Permit, System},
 };
 
 pub struct Open {
     pub system: Arc<dyn System>,
+    /// If the HCA gives programs their own queues. Its views go before the file does.
+    pub bypass: Option<Bypass>,
     /// It is closed before `lost` is freed.
     pub file: Box<dyn File>,
     pub number: u32,
@@ -38,10 +42,13 @@ impl Open {
     pub fn new(system: Arc<dyn System>, number: u32) -> Result<Self> {
         let file = system.open(&Self::path(number), Permit(()))?;
         let (opened, lost) = Default::default();
-        let mut open = Self { system, file, number, opened, lost };
+        let mut open = Self { system, bypass: None, file, number, opened, lost };
         let lost = ptr::from_ref(&*open.lost).expose_provenance() as u64;
-        let request = UserOpen { version: USER_VERSION, queue_format: 0, lost };
+        let request = UserOpen { version: USER_VERSION, queue_format: FORMAT, lost };
         open.opened = open.call(Ioctl::OPEN, &request)?;
+        if open.opened.queue_format == FORMAT {
+            open.bypass = Some(Bypass::new(&open.opened, open.lost.clone()));
+        }
         Ok(open)
     }
 

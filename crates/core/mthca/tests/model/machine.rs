@@ -310,6 +310,11 @@ impl Pci for Rig {
         machine(|m| m.is_present().then(|| m.card.config_write(&mut m.bus, offset, bytes)));
     }
 
+    fn bar(&self, bar: u8) -> Option<Range<u64>> {
+        let start = u64::from(bar) << 32;
+        Some(start..start + (8 << 20))
+    }
+
     fn map_registers(&self, _: &Passive, bar: u8, range: Range<u64>) -> Result<Registers> {
         Ok((bar, range.start, machine(|machine| machine.mappings.clone())))
     }

@@ -52,6 +52,13 @@ pub struct MemoryRange {
     pub(super) length: u64,
 }
 
+impl MemoryRange {
+    /// Its physical addresses.
+    pub fn addresses(self) -> core::ops::Range<u64> {
+        self.start..self.start + self.length
+    }
+}
+
 /// What a PCI device was given.
 #[derive(Clone, Copy, Default)]
 pub struct Assigned {

@@ -2,7 +2,10 @@
 
 use core::sync::atomic::{AtomicU32, Ordering};
 
-use ibbus::verbs::{Datagram, SendFlags};
+use ibbus::{
+    Result,
+    verbs::{Datagram, SendFlags},
+};
 use ribs_infinihost::wqe::{DataSegment, MlxSegment};
 use ribs_wire::{
     Gid,
@@ -14,9 +17,9 @@ use ribs_wire::{
 use triomphe::Arc;
 
 use crate::{
-    Platform, Result,
-    av::{self, Address},
-    memory::{Memory, Ring, Slot},
+    Host,
+    address::Address,
+    ring::{Memory, Ring, Slot},
     wq::{NEXT_HEAD, data_segment},
 };
 
@@ -31,23 +34,35 @@ const ICRC_SIZE: usize = 4;
 /// In a work request's Q_Key, asks for the QP's own.
 const OWN_QKEY: u32 = 1 << 31;
 
-pub struct Headers<P: Platform> {
-    ring: Ring<P, GLOBAL_SIZE>,
-    /// The key for the ring's device addresses.
+pub struct Headers<H: Host> {
+    ring: Ring<H::Owner, GLOBAL_SIZE>,
+    /// The ring's device address, and the key for that.
+    address: u64,
     key: u32,
     /// 0 or 1.
     qpn: u32,
     qkey: Arc<AtomicU32>,
 }
 
-impl<P: Platform> Headers<P> {
-    pub fn new(memory: Memory<P>, key: u32, qpn: u32, qkey: Arc<AtomicU32>) -> Result<Self> {
-        Ok(Self { ring: Ring::new(memory, HEADER_STRIDE, 0)?, key, qpn, qkey })
+impl<H: Host> Headers<H> {
+    pub fn new(
+        memory: Memory<H::Owner>,
+        address: u64,
+        key: u32,
+        qpn: u32,
+        qkey: Arc<AtomicU32>,
+    ) -> Result<Self> {
+        Ok(Self { ring: Ring::new(memory, HEADER_STRIDE, 0)?, address, key, qpn, qkey })
     }
 
     /// Fills in the WQE at `position` unless `send` is no MAD or has too
     /// many segments.
-    pub fn write(&self, send: &Datagram<'_>, wqe: Slot<'_, NEXT_HEAD>, position: u32) -> bool {
+    pub(crate) fn write(
+        &self,
+        send: &Datagram<'_>,
+        wqe: Slot<'_, NEXT_HEAD>,
+        position: u32,
+    ) -> bool {
         let payload = send.segments.get();
         let length: u64 = payload.iter().map(|segment| u64::from(segment.length)).sum();
         let icrc = DataSegment::ZERO.with_inline(true).with_byte_count(ICRC_SIZE as u32);
@@ -57,11 +72,11 @@ impl<P: Platform> Headers<P> {
         {
             return false;
         }
-        let address = av::unpack(send.address);
+        let address = Address::of(send.address);
         let headers = DataSegment::ZERO
             .with_length(self.build(send, address, position) as u32)
             .with_lkey(self.key)
-            .with_address(self.ring.bus_address() + u64::from(self.ring.offset(position)));
+            .with_address(self.address + u64::from(self.ring.offset(position)));
         wqe.set_segment(0, headers);
         for (index, segment) in (1..).zip(payload) {
             wqe.set_segment(index, data_segment(segment));

@@ -6,7 +6,7 @@ use ibbus::verbs::{
 use ribs_infinihost::wqe::{AtomicSegment, RemoteSegment, SendOpcode, UNIT};
 
 use crate::{
-    memory::{INLINE_HEAD, Slot},
+    ring::{INLINE_HEAD, Slot},
     sq::{Written, send_opcode, write_options},
     wq::{NEXT_HEAD, data_segment, max_segments},
 };
@@ -49,38 +49,42 @@ impl Rules {
         (RemoteSegment::SIZE / UNIT + self.segments.max(inline).max(atomic)) as u32
     }
 
-    /// Whether it is a send or an RDMA write of one segment, without a fence.
+    /// The units that a plain request needs after its first segment, if the QP allows one.
     #[inline(always)]
-    pub fn is_plain(request: &SendRequest<'_>) -> bool {
-        matches!(request.operation, Operation::SEND | Operation::RDMA_WRITE)
-            && !request.flags.intersects(SendFlags::INLINE | SendFlags::FENCE)
-            && request.segments.get().len() == 1
+    pub(crate) fn plain_room(&self) -> Option<usize> {
+        (self.segments > 0).then_some(RemoteSegment::SIZE / UNIT + 1)
     }
 
-    /// [`Self::write`] for a plain request.
+    /// [`Self::write`] for a plain request only: a send, or else an RDMA `WRITE`, of one segment and
+    /// without a fence.
     #[inline(always)]
-    pub fn write_plain(
+    pub(crate) fn write_plain<const WRITE: bool>(
+        request: &SendRequest<'_>,
+        slot: Slot<'_, NEXT_HEAD>,
+    ) -> Option<Written> {
+        let (flags, segments, head) = (request.flags, request.segments.get(), usize::from(WRITE));
+        let is_plain = request.operation
+            == if WRITE { Operation::RDMA_WRITE } else { Operation::SEND }
+            && !flags.intersects(SendFlags::INLINE | SendFlags::FENCE)
+            && segments.len() == 1;
+        if !is_plain || !slot.fill(head, segments, data_segment) {
+            return None;
+        }
+        if WRITE {
+            slot.set_segment(0, remote_segment(request.remote));
+        }
+        write_options(slot, flags, request.immediate);
+        let opcode = if WRITE { write_opcode(flags) } else { send_opcode(flags) };
+        Some(Written { id: request.id, opcode, units: NEXT_HEAD / UNIT + head + 1, fence: false })
+    }
+
+    /// Fills in a WQE, unless the request is not valid.
+    #[inline(always)]
+    pub(crate) fn write(
         &self,
         request: &SendRequest<'_>,
         slot: Slot<'_, NEXT_HEAD>,
     ) -> Option<Written> {
-        let SendRequest { id, operation, segments, flags, immediate, remote, .. } = *request;
-        let data = data_segment(segments.get().first().filter(|_| self.segments > 0)?);
-        let (opcode, units) = if operation == Operation::SEND {
-            slot.set_segment(0, data).then_some((send_opcode(flags), 1))?
-        } else {
-            let fits = slot.set_segment(1, data) && slot.set_segment(0, remote_segment(remote));
-            fits.then_some((write_opcode(flags), 2))?
-        };
-        write_options(slot, flags, immediate);
-        Some(Written { id, opcode, units: NEXT_HEAD / UNIT + units, fence: false })
-    }
-
-    /// Fills in a WQE, unless the request is not valid. Kept out of the loop over plain requests,
-    /// whose registers it would take.
-    #[cold]
-    #[inline(never)]
-    pub fn write(&self, request: &SendRequest<'_>, slot: Slot<'_, NEXT_HEAD>) -> Option<Written> {
         let (flags, segments) = (request.flags, request.segments.get());
         let (opcode, head) = self.write_head(request, slot)?;
         let data = if flags.contains(SendFlags::INLINE) {

@@ -1,6 +1,6 @@
 //! Polling and arming a completion queue.
 
-use core::array;
+use core::{array, slice};
 
 use ibbus::verbs::{Arm, Completion, CompletionFlags, CompletionStatus, Operation};
 use ribs_infinihost::{
@@ -12,11 +12,9 @@ use ribs_wire::header;
 use triomphe::Arc;
 
 use crate::{
-    Error, Platform,
-    cq::{Notifier, Sources},
-    memory::{DISOWNED, EntryRing},
+    Host, Sources,
     requests::Requests,
-    uar::{Doorbell, Record},
+    ring::{Cursor, DISOWNED, Record},
 };
 
 /// The longest message that there can be.
@@ -24,66 +22,80 @@ const MAX_MESSAGE: u32 = 1 << 31;
 /// An arm request's sequence number has two bits.
 const SEQUENCES: usize = 4;
 
-pub struct Poller<P: Platform> {
-    ring: EntryRing<P>,
-    consumed: u32,
+pub struct Poller<H: Host> {
+    next: Cursor<H::Owner>,
     /// The queues of the last send and receive completions. The next are usually theirs too, and
     /// then need no lock to look up.
     sends: Arc<Requests>,
     receives: Arc<Requests>,
-    set_ci: Record<P>,
-    arm: Record<P>,
-    /// By sequence number, for the next completion and for the next solicited one.
-    arm_requests: [[(doorbell::Record, CqDoorbell); 2]; SEQUENCES],
-    doorbell: Doorbell<P>,
-    pub notifier: Arc<Notifier>,
-    sources: Arc<Sources<P>>,
+    set_ci: Record<H::Owner>,
+    arm: Record<H::Owner>,
+    /// For the next completion by sequence number, and then for the next solicited one: the record
+    /// at index 0, and how the doorbell differs from that with its halves swapped.
+    armings: [[u64; 2 * SEQUENCES]; 2],
+    doorbell: H::Doorbell,
+    pub events: H::Events,
+    pub host: H,
+    /// Whether it has found nonsense, after which it looks empty.
+    pub is_broken: bool,
+    sources: Arc<Sources<H>>,
 }
 
-impl<P: Platform> Poller<P> {
-    /// `nobody` is [`Requests::closed`].
+impl<H: Host> Poller<H> {
     pub fn new(
-        sources: Arc<Sources<P>>,
-        [arm, set_ci]: [Record<P>; 2],
-        doorbell: Doorbell<P>,
-        notifier: Arc<Notifier>,
-        nobody: Arc<Requests>,
-    ) -> Self {
-        Self {
-            ring: sources.ring.clone(),
-            consumed: 0,
+        sources: Arc<Sources<H>>,
+        [arm, set_ci]: [Record<H::Owner>; 2],
+        doorbell: H::Doorbell,
+        events: H::Events,
+    ) -> ibbus::Result<Self> {
+        let nobody = Requests::closed()?;
+        Ok(Self {
+            next: Cursor::new(sources.ring.clone()),
             sends: nobody.clone(),
             receives: nobody,
             set_ci,
             arm,
-            arm_requests: array::from_fn(|sequence| {
-                let kinds = [doorbell::Arm::NEXT, doorbell::Arm::SOLICITED];
-                kinds.map(|arm| arm_request(sources.number, sequence as u8, arm))
-            }),
+            armings: [0, 1].map(|part| array::from_fn(|index| arming(sources.number, index, part))),
             doorbell,
-            notifier,
+            events,
+            host: sources.host.clone(),
+            is_broken: false,
             sources,
-        }
+        })
     }
 
     #[inline]
     pub fn poll(&mut self, completions: &mut [Completion]) -> usize {
-        match self.ring.slot(self.consumed).entry().map(Cqe) {
+        match self.next.slot().entry().map(Cqe) {
             None => 0,
-            Some(entry) if entry.send() => self.take::<true>(completions),
-            Some(_) => self.take::<false>(completions),
+            Some(entry) => match (entry.send(), completions) {
+                (true, [one]) => self.take_lone::<true>(one),
+                (false, [one]) => self.take_lone::<false>(one),
+                (true, completions) => self.take::<true>(completions),
+                (false, completions) => self.take::<false>(completions),
+            },
         }
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
-        self.ring.slot(self.consumed).entry().is_none()
+        self.next.slot().entry().is_none()
+    }
+
+    /// A copy of [`Self::take`] that has no loop to set up.
+    #[inline(never)]
+    fn take_lone<const SEND: bool>(&mut self, completion: &mut Completion) -> usize {
+        match self.take_run::<SEND>(slice::from_mut(completion)) {
+            0 => self.take_any(slice::from_mut(completion), 0),
+            taken => taken,
+        }
     }
 
     /// For entries that are expected to be all sends, or all receives.
     #[inline(never)]
     fn take<const SEND: bool>(&mut self, completions: &mut [Completion]) -> usize {
         let taken = self.take_run::<SEND>(completions);
-        if taken < completions.len() && self.ring.slot(self.consumed).entry().is_some() {
+        if taken < completions.len() && !self.is_empty() {
             return self.take_any(completions, taken);
         }
         taken
@@ -100,10 +112,9 @@ impl<P: Platform> Poller<P> {
         let deciding = Cqe::ZERO.with_hardware_owned(true).with_send(true);
         let deciding = deciding.with_opcode(unused_opcode_bits(SEND));
         let (deciding, expected) = (last_word(deciding), last_word(Cqe::ZERO.with_send(SEND)));
-        let start = self.consumed;
-        let mut position = start;
+        let start = self.next.position();
         for completion in completions {
-            let slot = self.ring.slot(position);
+            let slot = self.next.slot();
             if slot.last_word() & deciding != expected {
                 break;
             }
@@ -114,9 +125,9 @@ impl<P: Platform> Poller<P> {
             let Some(id) = requests.complete(SEND, qpn, address, fits) else { break };
             convert(entry, SEND, id, requests.wire_qpn(), length, completion);
             slot.hand_back();
-            position = position.wrapping_add(1);
+            self.next.advance();
         }
-        self.consumed = position;
+        let position = self.next.position();
         // Before `requests` frees their places, or new requests could find the CQ still full.
         self.set_ci.set_counter(position);
         position.wrapping_sub(start) as usize
@@ -125,12 +136,12 @@ impl<P: Platform> Poller<P> {
     /// Goes on from `taken` completions, whatever the entries hold.
     #[inline(never)]
     fn take_any(&mut self, completions: &mut [Completion], mut taken: usize) -> usize {
-        for _ in 0..self.ring.slots() {
+        for _ in 0..self.next.slots() {
             let before = taken;
             taken += self.take_run::<true>(completions.get_mut(taken..).unwrap_or_default());
             taken += self.take_run::<false>(completions.get_mut(taken..).unwrap_or_default());
             let Some(completion) = completions.get_mut(taken) else { break };
-            if self.ring.slot(self.consumed).entry().is_none() {
+            if self.is_empty() {
                 break;
             }
             if taken == before {
@@ -141,10 +152,10 @@ impl<P: Platform> Poller<P> {
     }
 
     /// Consumes an entry that failed, or is another QP's or an SRQ's. Returns false if its QP is
-    /// gone, or if it makes no sense. That is the end of the card, as a request would never complete.
+    /// gone, or if it makes no sense. That is the end of the CQ, as a request would never complete.
     #[inline(never)]
     fn take_one(&mut self, completion: &mut Completion) -> bool {
-        let (entry, requests) = self.sources.consume(self.consumed);
+        let (entry, requests) = self.sources.consume(self.next.position());
         let converted = match requests {
             Some(requests) => self.convert_any(entry, requests, completion),
             None if entry.0[..4] == DISOWNED.to_ne_bytes() => Ok(false),
@@ -152,11 +163,14 @@ impl<P: Platform> Poller<P> {
         };
         match converted {
             Ok(_) => {
-                self.consumed = self.consumed.wrapping_add(1);
-                self.set_ci.set_counter(self.consumed);
+                self.next.advance();
+                self.set_ci.set_counter(self.next.position());
             }
             // The entry has been handed back, so the CQ looks empty from now on.
-            Err(nonsense) => self.sources.chip.fail(Error::Nonsense(nonsense)),
+            Err(nonsense) => {
+                self.is_broken = true;
+                self.host.found_nonsense(nonsense);
+            }
         }
         converted == Ok(true)
     }
@@ -204,29 +218,36 @@ impl<P: Platform> Poller<P> {
         }
         convert(|| entry, send, id, qpn, entry.byte_count(), completion);
         completion.status = status;
-        explain(status, qpn);
+        if entry.is_error() {
+            self.host.found_failure(entry.qpn(), status);
+        }
         Ok(true)
     }
 
     #[inline]
     pub fn arm(&mut self, arm: Arm) {
-        if !self.sources.chip.is_alive() {
+        if !self.host.is_alive() {
             return;
         }
-        let by_sequence = self.arm_requests.get(self.notifier.sequence() as usize % SEQUENCES);
-        if let Some([next, solicited]) = by_sequence {
-            let (record, doorbell) = if arm == Arm::SOLICITED { solicited } else { next };
-            let doorbell = doorbell.with_consumer_index(self.consumed);
-            self.arm.set(record.with_counter(self.consumed));
-            self.doorbell.ring(doorbell::CQ, doorbell.0);
+        let solicited = (arm.0 & Arm::SOLICITED.0 != 0) as usize;
+        let index = solicited * SEQUENCES + H::sequence(&self.events) as usize % SEQUENCES;
+        if let [Some(blank), Some(difference)] = self.armings.each_ref().map(|it| it.get(index)) {
+            let record = blank
+                | u64::from_ne_bytes(doorbell::Record::ZERO.with_counter(self.next.position()).0);
+            self.arm.set(doorbell::Record(record.to_ne_bytes()));
+            H::ring(&self.doorbell, doorbell::CQ, record.rotate_left(32) ^ difference);
         }
     }
 }
 
-fn arm_request(cqn: u32, sequence: u8, arm: doorbell::Arm) -> (doorbell::Record, CqDoorbell) {
+/// An element of [`Poller::armings`].
+fn arming(cqn: u32, index: usize, part: usize) -> u64 {
+    let arm = if index < SEQUENCES { doorbell::Arm::NEXT } else { doorbell::Arm::SOLICITED };
+    let sequence = (index % SEQUENCES) as u8;
     let record = doorbell::Record::ZERO.with_number(cqn).with_record_type(RecordType::CQ_ARM);
-    let doorbell = CqDoorbell::ZERO.with_cqn(cqn);
-    (record.with_sequence(sequence).with_arm(arm), doorbell.with_sequence(sequence).with_arm(arm))
+    let record = u64::from_ne_bytes(record.with_sequence(sequence).with_arm(arm).0);
+    let doorbell = CqDoorbell::ZERO.with_cqn(cqn).with_sequence(sequence).with_arm(arm);
+    if part == 0 { record } else { record.rotate_left(32) ^ u64::from_ne_bytes(doorbell.0) }
 }
 
 /// The bits that no opcode of a successful send has, or of a successful receive. Errors have them.
@@ -265,10 +286,9 @@ fn convert(
         completion.operation = SENT.get(opcode).copied().unwrap_or_default();
         return;
     }
-    let (operation, mut flags) = received(entry());
-    flags.set(CompletionFlags::GRH, entry().has_grh());
+    let (operation, flags) = received(entry());
     completion.operation = operation;
-    completion.flags = flags;
+    completion.flags = if entry().has_grh() { flags | CompletionFlags::GRH } else { flags };
     completion.sl = entry().sl();
     completion.path_bits = entry().path_bits();
     completion.slid = entry().rlid();
@@ -331,14 +351,4 @@ fn failure(syndrome: Syndrome) -> Option<CompletionStatus> {
         Syndrome(0x03 | 0x20..=0x24) => CompletionStatus::GENERAL,
         _ => return None,
     })
-}
-
-/// Logs the failures whose cause lies on another machine. Each ends its QP, and so comes once.
-fn explain(status: CompletionStatus, qpn: u32) {
-    let cause = match status {
-        CompletionStatus::RETRY_EXCEEDED => "its peer did not answer",
-        CompletionStatus::RNR_RETRY_EXCEEDED => "its peer posted no receive",
-        _ => return,
-    };
-    log::warn!("QP {qpn:#x} failed: {cause} within the retries");
 }

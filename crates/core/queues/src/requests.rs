@@ -1,11 +1,12 @@
 //! The requests that a work queue has outstanding.
 
 use alloc::vec::Vec;
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
+use ibbus::Result;
 use triomphe::Arc;
 
-use crate::{Result, shared, srq::Places, wq::Shape};
+use crate::{shared, srq::Places, wq::Shape};
 
 /// A QP number that no QP has.
 pub const NO_QP: u32 = 0xff_ffff;
@@ -25,8 +26,8 @@ pub struct Requests {
     qpn: AtomicU32,
     pub wire_qpn: u32,
     pub send: bool,
-    /// Whether the QP's state allows posting.
-    open: AtomicBool,
+    /// How many may be outstanding: none, unless the QP's state allows posting.
+    capacity: AtomicU32,
     completed: AtomicU32,
     pub base: u32,
     log_stride: u32,
@@ -50,7 +51,7 @@ impl Requests {
             qpn: AtomicU32::new(qpn),
             wire_qpn,
             send,
-            open: AtomicBool::new(false),
+            capacity: AtomicU32::new(0),
             completed: AtomicU32::new(0),
             base: shape.base,
             log_stride: shape.stride.trailing_zeros(),
@@ -78,7 +79,13 @@ impl Requests {
     }
 
     pub fn allow_posting(&self, allowed: bool) {
-        self.open.store(allowed && self.srq.is_none(), Ordering::Release);
+        let capacity = if allowed && self.srq.is_none() { self.slots.len() } else { 0 };
+        self.capacity.store(capacity as u32, Ordering::Release);
+    }
+
+    #[inline(always)]
+    pub fn capacity(&self) -> u32 {
+        self.capacity.load(Ordering::Acquire)
     }
 
     /// From now on no completion matches, even for a poller that has already checked the QP.
@@ -98,20 +105,19 @@ impl Requests {
         self.completed.load(Ordering::Acquire)
     }
 
+    pub fn has_outstanding(&self) -> bool {
+        let completed = self.completed();
+        self.slots.iter().any(|request| is_after(request.count.load(Ordering::Acquire), completed))
+    }
+
     pub fn last_address(&self) -> u32 {
         self.base + ((self.slots.len().saturating_sub(1) as u32) << self.log_stride)
     }
 
-    /// The position at which the queue is full, if the QP's state allows posting.
+    /// For a ring whose highest index is `mask`.
     #[inline(always)]
-    pub fn limit(&self) -> Option<u32> {
-        let full = self.completed().wrapping_add(self.slots.len() as u32);
-        self.open.load(Ordering::Acquire).then_some(full)
-    }
-
-    #[inline(always)]
-    pub fn recorder(&self) -> Recorder<'_> {
-        Recorder(&self.slots)
+    pub fn recorder(&self, mask: u32) -> Option<Recorder<'_>> {
+        self.slots.get(..mask as usize + 1).map(|slots| Recorder { slots, mask })
     }
 
     #[inline(always)]
@@ -125,15 +131,23 @@ impl Requests {
     }
 }
 
+#[inline(always)]
+fn is_after(count: u32, other: u32) -> bool {
+    other.wrapping_sub(count).cast_signed() < 0
+}
+
 /// The poster's view of [`Requests`].
 #[derive(Clone, Copy)]
-pub struct Recorder<'a>(&'a [Request]);
+pub struct Recorder<'a> {
+    slots: &'a [Request],
+    mask: u32,
+}
 
 impl Recorder<'_> {
     /// Remembers the request at a position, before the card can learn of it. A receive has `room`.
     #[inline(always)]
     pub fn remember(self, position: u32, id: u64, room: Option<u32>) {
-        if let Some(request) = self.0.get(position as usize & self.0.len().wrapping_sub(1)) {
+        if let Some(request) = self.slots.get((position & self.mask) as usize) {
             request.id.store(id, Ordering::Relaxed);
             if let Some(room) = room {
                 request.room.store(room, Ordering::Relaxed);
@@ -175,7 +189,7 @@ impl Completing<'_> {
         let request = self.slots.get(index as usize)?;
         let count = request.count.load(Ordering::Acquire);
         let valid = if send {
-            self.completed.wrapping_sub(count).cast_signed() < 0
+            is_after(count, self.completed)
         } else {
             count == self.completed.wrapping_add(1) && fits(request.room.load(Ordering::Relaxed))
         };
