@@ -1213,8 +1213,9 @@ typedef struct {
     IB_PATIENCE patience;
 } IB_TABLE_REQUEST;
 
-// A management class to serve. ibbus and the HCA keep subnet, performance, baseboard and
-// communication management for themselves.
+// A management class to serve. ibbus and the HCA keep performance, baseboard and communication
+// management for themselves. The agent of class 0x01 is the port's subnet manager, and gets only
+// traps and requests for SMInfo, by either kind of route.
 typedef struct {
     // The local port.
     UINT16 port;

@@ -123,8 +123,10 @@ impl<H: Callee> Access<H> {
         mad.as_mut_bytes().iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
         let (header, class) = (mad.header, mad.header.class());
         let reachable = class == Class::SUBN_DIRECTED || lid::is_unicast(address.dlid);
-        // On QP0, only the HCA's agents respond.
-        let allowed = carrier(class) == QpKind::GSI || qpn == 0 && !header.method().is_response();
+        // On QP0, only the HCA's agents and the port's subnet manager respond.
+        let is_manager = self.classes.manager(address.port).is_some_and(|it| it.client == client);
+        let allowed = carrier(class) == QpKind::GSI
+            || qpn == 0 && (is_manager || !header.method().is_response());
         if bytes.len() < MadHeader::SIZE || qpn >> 24 != 0 || !reachable || !allowed {
             return Err(Status::INVALID_PARAMETER);
         }

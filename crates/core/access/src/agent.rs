@@ -57,13 +57,6 @@ impl<D: Device> Agents<D> {
                 if smp_succeeded(&response, AttributeId::NODE_DESCRIPTION) {
                     AsMut::<Smp>::as_mut(&mut response).set_attribute(&self.description);
                 }
-                // The connection manager is the host's, so the HCA's agent does not know of it.
-                if smp_succeeded(&response, AttributeId::PORT_INFO) {
-                    let smp: &mut Smp = response.as_mut();
-                    let info: PortInfo = smp.attribute();
-                    let mask = info.capability_mask() | PortCapabilities::COMMUNICATION_MANAGEMENT;
-                    smp.set_attribute(&info.with_capability_mask(mask));
-                }
                 Some(response)
             }
             Err(Status::UNSUPPORTED) => refusal(MadStatus::UNSUPPORTED_ATTRIBUTE),
@@ -101,6 +94,17 @@ impl<D: Device> Agents<D> {
         }
         Ok(())
     }
+}
+
+/// Completes a `PortInfo`. The connection manager and a subnet manager are the host's, so the HCA's
+/// agent does not know of them.
+pub(crate) fn add_capabilities(response: &mut Smp, has_manager: bool) {
+    let info: PortInfo = response.attribute();
+    let mut mask = info.capability_mask() | PortCapabilities::COMMUNICATION_MANAGEMENT;
+    if has_manager {
+        mask |= PortCapabilities::SM;
+    }
+    response.set_attribute(&info.with_capability_mask(mask));
 }
 
 /// Whether `response` is that of a subnet management agent that has done as it was asked.

@@ -28,6 +28,12 @@ pub(crate) struct Arrival {
     pub mad: Vec<u8>,
 }
 
+/// One agent has both kinds of route.
+fn manager_of(port: u16) -> AgentRequest {
+    let class = Class::SUBN_LID_ROUTED;
+    AgentRequest { port, management_class: class.0, class_version: class.version(), oui: 0 }
+}
+
 #[derive(Default)]
 pub(crate) struct Classes {
     agents: Vec<Agent>,
@@ -40,8 +46,8 @@ impl Classes {
         if request.oui >> 24 != 0 || class.has_oui() != (request.oui != 0) {
             return Err(Status::INVALID_PARAMETER);
         }
-        let ours = class.is_subnet_management()
-            || matches!(class, Class::PERF | Class::BASEBOARD | Class::COM_MGT);
+        let ours = matches!(class, Class::PERF | Class::BASEBOARD | Class::COM_MGT)
+            || class.is_subnet_management() && *request != manager_of(request.port);
         if ours || self.agent(request).is_some() {
             return Err(Status::BUSY);
         }
@@ -55,6 +61,11 @@ impl Classes {
 
     fn agent(&self, class: &AgentRequest) -> Option<Owner> {
         self.agents.iter().find(|it| !it.cancelled && it.class == *class).map(|agent| agent.owner)
+    }
+
+    /// The port's subnet manager.
+    pub fn manager(&self, port: u16) -> Option<Owner> {
+        self.agent(&manager_of(port))
     }
 
     /// Whose request this is.

@@ -6,7 +6,7 @@ use core::{mem, time::Duration};
 use ibbus::{
     Event, EventKind, Passive, Result, Status,
     upper::PortState,
-    verbs::{Completion, GRH_SIZE, QpKind},
+    verbs::{AddressVector, Completion, GRH_SIZE, QpKind},
 };
 use ribs_wire::{
     lid,
@@ -270,7 +270,7 @@ impl<D: Device> Worker<D> {
             }
             let taken = host.access(|access| match kind {
                 QpKind::GSI => access.receive_general(now, &from, mad),
-                _ => access.requests.answer(now, number, completion.slid, mad, Vec::new()),
+                _ => access.receive_smp(now, &from, mad),
             });
             // A late copy of a leave has undone the join that followed it.
             if let Some(mgid) = sa::left_group(mad).filter(|_| !taken)
@@ -282,7 +282,7 @@ impl<D: Device> Worker<D> {
             if taken || method.is_response() && method != Method::TRAP_REPRESS {
                 return None;
             }
-            let mad = self.respond(passive, number, Some(completion), mad)?;
+            let mad = self.respond(passive, host, number, Some(completion), mad)?;
             let Peer { address, qpn } = from;
             let mut reply = Outgoing { mad, address, qpn };
             (agent::depart(&mut reply) == Route::Link).then_some(reply)?
@@ -295,21 +295,27 @@ impl<D: Device> Worker<D> {
     fn respond(
         &mut self,
         passive: &Passive,
+        host: &impl Host,
         number: u16,
         received: Option<&Completion>,
         request: &Mad,
     ) -> Option<Mad> {
-        let response = self.agents.respond(passive, number, received, request)?;
+        let mut response = self.agents.respond(passive, number, received, request)?;
+        // PortInfo's modifier may name another port than the one that the request came by.
+        let named = (request.header.attribute_modifier() & 0xff) as u16;
+        let described = if named == 0 { number } else { named };
+        if agent::smp_succeeded(&response, AttributeId::PORT_INFO) {
+            let has_manager = host.access(|access| access.classes.manager(described).is_some());
+            agent::add_capabilities(response.as_mut(), has_manager);
+        }
         let set =
             |id| request.header.method() == Method::SET && agent::smp_succeeded(&response, id);
         let (attributes, pkeys) = (set(AttributeId::PORT_INFO), set(AttributeId::PKEY_TABLE));
         let reregister =
             attributes && Smp::from(*request).attribute::<PortInfo>().client_reregister();
-        // PortInfo's modifier may name another port than the one that the request came by.
-        let named = request.header.attribute_modifier() & 0xff;
-        let target = if attributes && named != 0 { named } else { number.into() };
+        let target = if attributes { described } else { number };
         for port in &mut self.ports {
-            let is_target = u32::from(port.port.number) == target;
+            let is_target = port.port.number == target;
             port.stale_attributes |= attributes && (is_target || port.port.number == number);
             port.stale_pkeys |= pkeys && is_target;
             port.reregister |= reregister && is_target;
@@ -345,13 +351,15 @@ impl<D: Device> Worker<D> {
             Route::Link => queue.send(&outgoing),
             Route::Nowhere => Err(Status::INVALID_PARAMETER),
             Route::Local => {
-                if let Some(response) = self.respond(passive, number, None, &outgoing.mad) {
+                let address = AddressVector { dlid: lid::PERMISSIVE, ..outgoing.address };
+                let (from, now) = (Peer { address, qpn: outgoing.qpn }, host.now());
+                let take = |mad: &Mad| host.access(|access| access.receive_smp(now, &from, mad));
+                if !take(&outgoing.mad)
+                    && let Some(response) = self.respond(passive, host, number, None, &outgoing.mad)
+                {
                     let mut reply = Outgoing { mad: response, ..outgoing };
                     agent::depart(&mut reply);
-                    let now = host.now();
-                    host.access(|access| {
-                        access.requests.answer(now, number, lid::PERMISSIVE, &reply.mad, Vec::new())
-                    });
+                    take(&reply.mad);
                 }
                 Ok(())
             }

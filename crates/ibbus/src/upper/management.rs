@@ -27,8 +27,9 @@ pub struct MadRequest<'a> {
     pub patience: Patience,
 }
 
-/// A management class to serve. ibbus and the HCA keep subnet, performance, baseboard and
-/// communication management for themselves.
+/// A management class to serve. ibbus and the HCA keep performance, baseboard and communication
+/// management for themselves. The agent of class 0x01 is the port's subnet manager, and gets only
+/// traps and requests for SMInfo, by either kind of route.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct AgentRequest {

@@ -1,9 +1,10 @@
+use ibbus::upper::AgentRequest;
 use ribs_wire::{
     directed::{self, Hop},
     header::Grh,
     lid,
     mad::{AttributeId, Class, MadHeader, Method},
-    smp::{NodeDescription, NodeInfo, NodeType, SmInfo},
+    smp::{NodeDescription, NodeInfo, NodeType, PortCapabilities, SmInfo},
 };
 
 use super::*;
@@ -134,4 +135,62 @@ fn a_clients_route_must_leave_by_its_own_port() {
     assert_eq!(bench.listener.take(), [Heard::Mad(1, Err(ibbus::Status::INVALID_PARAMETER))]);
     // Each attempt starts from the first hop.
     assert_eq!(bench.after(TIMEOUT)[0].mad, sent.mad);
+}
+
+fn serve_as_manager(bench: &Bench, class: Class) -> Result {
+    let request = AgentRequest { port: 1, management_class: class.0, class_version: 1, oui: 0 };
+    bench.call(|access, client| access.serve_class(client, 5, &request))
+}
+
+#[test]
+fn a_port_is_marked_as_a_managers_for_as_long_as_it_has_one() {
+    let mut bench = Bench::active();
+    let marks = |bench: &mut Bench| {
+        [0, 1, 2].map(|port| {
+            bench.arrive(7, Smp::get::<PortInfo>(port));
+            let info: PortInfo = Smp::from(bench.run_for_one().mad).attribute();
+            info.capability_mask().contains(PortCapabilities::SM)
+        })
+    };
+    assert_eq!(marks(&mut bench), [false; 3]);
+    assert_eq!(serve_as_manager(&bench, Class::SUBN_DIRECTED), Err(Status::BUSY));
+    assert_eq!(serve_as_manager(&bench, Class::SUBN_LID_ROUTED), Ok(()));
+    assert_eq!(serve_as_manager(&bench, Class::SUBN_LID_ROUTED), Err(Status::BUSY));
+    assert_eq!(marks(&mut bench), [true, true, false]);
+    bench.call(|access, client| access.cancel(client, 5));
+    assert_eq!(marks(&mut bench), [false; 3]);
+}
+
+#[test]
+fn a_manager_gets_traps_and_sm_info_and_alone_may_respond() {
+    let mut bench = Bench::active();
+    serve_as_manager(&bench, Class::SUBN_LID_ROUTED).unwrap();
+    let (other, _) = bench.open();
+    let response_to_request = |bench: &mut Bench| {
+        assert!(bench.run().is_empty());
+        let [Heard::MadRequest(5, request, address)] = &bench.listener.take()[..] else { panic!() };
+        let request = Mad::read_from_bytes(request).unwrap();
+        (Mad { header: request.header.response(MadStatus::OK), ..request }, *address)
+    };
+    let trap = MadHeader::request(Class::SUBN_LID_ROUTED, Method::TRAP, AttributeId::NOTICE);
+    let directed = from_neighbour(Smp::get::<SmInfo>(0), &[2]);
+    for (slid, mad) in [(7, Mad::new(trap)), (lid::PERMISSIVE, directed.into())] {
+        bench.arrive(slid, mad);
+        let (response, address) = response_to_request(&mut bench);
+        let mad = response.as_bytes().into();
+        let request = MadRequest { mad, address, qpn: 0, patience: PATIENCE };
+        let refused = bench.call(|access, _| access.send_mad(other, 1, &request));
+        assert_eq!(refused, Err(Status::INVALID_PARAMETER));
+        bench.call(|access, client| access.send_mad(client, 1, &request)).unwrap();
+        let sent = bench.run_for_one();
+        assert_eq!((sent.address.dlid, sent.mad.header.method()), (slid, response.header.method()));
+        bench.listener.take();
+    }
+
+    // A question from the machine itself stays in it.
+    bench.send_mad(2, 0, Smp::get::<SmInfo>(0).directed(&[]).unwrap()).unwrap();
+    let (response, address) = response_to_request(&mut bench);
+    bench.send_mad(3, address.dlid, response).unwrap();
+    assert!(bench.run().is_empty());
+    assert!(matches!(&bench.listener.take()[..], [Heard::Mad(2, Ok(_)), Heard::Mad(3, Ok(_))]));
 }
