@@ -228,5 +228,6 @@ fn describe(topology: &Topology, event: Event) -> String {
         Event::JoinRefused { port, mgid, status } => {
             format!("{} may not join {mgid}: {status:?}", name(port))
         }
+        Event::Master | Event::StandingBack { .. } | Event::NoLink => format!("{event:?}"),
     }
 }

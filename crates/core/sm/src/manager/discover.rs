@@ -2,7 +2,10 @@
 
 use ribs_wire::{
     mad::AttributeId,
-    smp::{NodeDescription, NodeInfo, NodeType, PKeyTable, PortInfo, PortState, Smp, SwitchInfo},
+    smp::{
+        NodeDescription, NodeInfo, NodeType, PKeyTable, PortInfo, PortState, SmInfo, Smp,
+        SwitchInfo,
+    },
 };
 
 use super::{
@@ -76,6 +79,7 @@ impl Manager {
         index: usize,
         answer: &Smp,
     ) -> Result<(), OutOfMemory> {
+        let is_master = self.is_master();
         let Some(node) = self.found.nodes.get_mut(index) else { return Ok(()) };
         match answer.header.attribute_id() {
             AttributeId::PKEY_TABLE => node.pkeys = Some(answer.attribute()),
@@ -83,7 +87,8 @@ impl Manager {
             AttributeId::SWITCH_INFO => {
                 let info: SwitchInfo = answer.attribute();
                 // Clearing the flag before the ports are read means that no change goes unseen.
-                if node.switch_info.replace(info).is_none() && info.port_state_change() {
+                if node.switch_info.replace(info).is_none() && info.port_state_change() && is_master
+                {
                     return self.read(index, Smp::set(0, &info));
                 }
                 for number in 0..node.ports.len() {
@@ -94,10 +99,16 @@ impl Manager {
                 let info: PortInfo = answer.attribute();
                 let end = End { node: index, port: answer.header.attribute_modifier() as u8 };
                 let leads_on = if node.is_switch() { end.port != 0 } else { index == 0 };
-                let Some(port) = self.found.port_mut(end) else { return Ok(()) };
+                let Some(port) = node.ports.get_mut(usize::from(end.port)) else { return Ok(()) };
                 port.info = Some(info);
-                if leads_on && port.peer.is_none() && info.port_state() > PortState::DOWN {
+                let is_new = port.peer.is_none() && info.port_state() > PortState::DOWN;
+                let has_rival = index != 0 && end.port == node.end_port && node.has_manager();
+                if leads_on && is_new {
                     self.probe(Some(end))?;
+                }
+                if has_rival && self.election.is_some() {
+                    let get = self.found.to_node(index, Smp::get::<SmInfo>(0));
+                    self.requests.push(get, Purpose::Manager(Some(index)))?;
                 }
             }
         }

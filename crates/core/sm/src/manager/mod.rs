@@ -1,10 +1,12 @@
 //! A small subnet manager (14.4) with subnet administration (15).
 //!
-//! It learns and configures the subnet by directed SMPs alone. It is always the master: there is no
-//! handover, M_Key or LMC, and routes are shortest paths with no regard to credit loops.
+//! It learns and configures the subnet by directed SMPs alone. It is either always the master, or
+//! only while there is no other. There is no M_Key or LMC, and routes are shortest paths with no
+//! regard to credit loops.
 
 mod configure;
 mod discover;
+mod election;
 mod requests;
 mod routing;
 mod sa;
@@ -13,6 +15,7 @@ mod subnet;
 use alloc::{collections::VecDeque, vec::Vec};
 use core::{mem, time::Duration};
 
+use election::Election;
 use requests::{Purpose, Requests};
 use ribs_wire::{
     Gid, Guid, Mtu, Rate, lid,
@@ -33,6 +36,8 @@ pub const MAX_END_PORTS: usize = 4096;
 const HOLD_OFF: Duration = Duration::from_millis(1);
 /// The wait after a sweep that met a fault. It doubles, up to the sweep period.
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
+/// The wait for a manager that has asked for our state to settle its own.
+const SETTLING: Duration = Duration::from_secs(1);
 /// The most replies, and events, that wait for the owner to take them.
 const BACKLOG: usize = 1024;
 /// As a power of two times 4.096 µs: about a second.
@@ -124,6 +129,13 @@ pub enum Event {
         mgid: Gid,
         status: MadStatus,
     },
+    /// This and the next two come only from [`Manager::deferring`].
+    Master,
+    StandingBack {
+        /// The port of the manager that is, or is about to be, the master.
+        manager: Guid,
+    },
+    NoLink,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,6 +154,8 @@ enum Phase {
 #[derive(Debug)]
 pub struct Manager {
     config: Config,
+    /// `None` if it is always the master.
+    election: Option<Election>,
     phase: Phase,
     /// When the next sweep starts, if none is running then.
     next_sweep: Duration,
@@ -169,6 +183,7 @@ impl Manager {
         groups.set_broadcast(&config)?;
         Ok(Self {
             config,
+            election: None,
             phase: Phase::Idle,
             next_sweep: Duration::ZERO,
             changed: true,
@@ -183,6 +198,12 @@ impl Manager {
             transfers: Transfers::default(),
             events: VecDeque::new(),
         })
+    }
+
+    /// As [`Self::new`], for a CA's port on a subnet that may have other managers. It changes
+    /// nothing while there is one.
+    pub fn deferring(config: Config, port: Guid) -> Result<Self, OutOfMemory> {
+        Ok(Self { election: Some(Election::new(port)), ..Self::new(config)? })
     }
 
     /// Replaces the broadcast groups. No port is told, and members of the old ones are dropped.
@@ -207,8 +228,12 @@ impl Manager {
                 Mad { header: header.response(MadStatus::OK), ..datagram.mad }
             }
             (true, Method::GET | Method::SET) if header.attribute_id() == AttributeId::SM_INFO => {
+                if self.election.is_some() && self.is_master() {
+                    self.next_sweep = self.next_sweep.min(now.saturating_add(SETTLING));
+                }
                 self.sm_info(now, datagram.mad.into()).into()
             }
+            (false, _) if !self.is_master() => return,
             (false, method) if header.class() == Class::SUBN_ADM && !method.is_response() => {
                 let Some(answer) = self.administer(now, datagram) else { return };
                 answer.into()
@@ -249,6 +274,12 @@ impl Manager {
         if self.requests.is_routing_multicast() { None } else { self.replies.pop_front() }
     }
 
+    /// For an owner that has RMPP of its own, before [`Self::poll`]: the headers of a response, and
+    /// all of its records.
+    pub fn take_table(&mut self) -> Option<(Datagram, Vec<u8>)> {
+        self.transfers.take_whole()
+    }
+
     pub fn deadline(&self) -> Option<Duration> {
         let sweep = (self.phase == Phase::Idle).then_some(self.next_sweep);
         sweep.into_iter().chain(self.requests.deadline()).chain(self.transfers.deadline()).min()
@@ -277,7 +308,8 @@ impl Manager {
         match self.phase {
             Phase::Idle => {
                 self.next_sweep = Duration::MAX;
-                self.changed |= self.requests.take_repetition();
+                // No switch tells of a manager that has come or gone.
+                self.changed |= self.requests.take_repetition() || self.election.is_some();
                 if mem::take(&mut self.changed) || self.subnet.switches().next().is_none() {
                     self.phase = Phase::Discover;
                     return self.probe(None);
@@ -291,6 +323,10 @@ impl Manager {
             Phase::Discover => {
                 // If memory runs out, the sweep ends here and the old subnet stays.
                 self.phase = Phase::Idle;
+                if !self.elect(now)? {
+                    self.rest(now);
+                    return Ok(());
+                }
                 self.adopt_found()?;
                 self.phase = Phase::Route;
                 self.write_routes()?;
@@ -331,7 +367,7 @@ impl Manager {
     fn complete(&mut self, answer: &Smp) {
         let Some(purpose) = self.requests.complete(answer) else { return };
         let succeeded = answer.header.status() == MadStatus::OK;
-        self.faulty |= !succeeded;
+        self.faulty |= !succeeded && !matches!(purpose, Purpose::Manager(_));
         let mut outcome = Ok(());
         match purpose {
             _ if !succeeded => {}
@@ -341,17 +377,25 @@ impl Manager {
             Purpose::Probe(from) => outcome = self.found_node(from, answer),
             Purpose::Read(node) => outcome = self.found_attribute(node, answer),
             Purpose::WritePort(end) => self.subnet.port_written(end, answer.attribute()),
-            Purpose::Check | Purpose::Write | Purpose::Multicast => {}
+            Purpose::Manager(Some(node)) => {
+                if let Some(node) = self.found.nodes.get_mut(node) {
+                    node.sm_info = Some(answer.attribute());
+                }
+            }
+            Purpose::Check | Purpose::Write | Purpose::Multicast | Purpose::Manager(None) => {}
         }
         self.note(outcome);
     }
 
     fn sm_info(&self, now: Duration, mut smp: Smp) -> Smp {
+        let own = self.subnet.nodes.first().map(|node| node.guid).unwrap_or_default();
+        let election = self.election.as_ref();
+        let (guid, state) = election.map_or((own, SmState::MASTER), |it| (it.guid, it.state));
         let info = SmInfo::ZERO
-            .with_guid(self.subnet.nodes.first().map(|node| node.guid).unwrap_or_default())
+            .with_guid(guid)
             // A standby takes a count that has stopped for a master that has died.
             .with_activity_count(now.as_millis() as u32)
-            .with_state(SmState::MASTER);
+            .with_state(state);
         smp.set_attribute(&info);
         smp.header = smp.header.response(match smp.header.method() {
             Method::GET => MadStatus::OK,

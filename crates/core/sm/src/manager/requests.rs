@@ -21,6 +21,8 @@ pub enum Purpose {
     Probe(Option<End>),
     /// Another attribute of a node that has been found.
     Read(usize),
+    /// `SMInfo` of a node that has been found, or a handover. Silence is no fault of the sweep.
+    Manager(Option<usize>),
     WritePort(End),
     Write,
     /// The only kind that is not part of a sweep.
@@ -78,11 +80,10 @@ impl Requests {
         self.sent.iter().map(|request| request.due).min()
     }
 
-    /// Gives up on the requests that have had their last attempt, and says if there were any.
+    /// Gives up on the requests that have had their last attempt, and says if that is a fault.
     pub fn expire(&mut self, now: Duration) -> bool {
-        let before = self.sent.len();
-        self.sent.retain(|request| request.attempts < ATTEMPTS || now < request.due);
-        self.sent.len() < before
+        let expired = self.sent.extract_if(.., |it| it.attempts >= ATTEMPTS && now >= it.due);
+        expired.filter(|request| !matches!(request.purpose, Purpose::Manager(_))).count() > 0
     }
 
     pub fn poll(&mut self, now: Duration) -> Option<Smp> {

@@ -5,7 +5,7 @@ use core::iter;
 
 use ribs_wire::{
     Gid, Guid, Mtu,
-    smp::{MAX_HOPS, NodeDescription, NodeInfo, PKeyTable, PortInfo, Smp, SwitchInfo},
+    smp::{MAX_HOPS, NodeDescription, NodeInfo, PKeyTable, PortInfo, SmInfo, Smp, SwitchInfo},
 };
 
 /// A port of a node, by the node's index.
@@ -36,6 +36,8 @@ pub struct Node {
     pub description: NodeDescription,
     pub pkeys: Option<PKeyTable>,
     pub switch_info: Option<SwitchInfo>,
+    /// What its manager said, if it has one and that was asked.
+    pub sm_info: Option<SmInfo>,
     /// 0 until it is assigned.
     pub lid: u16,
     /// A switch's exit port for each LID.

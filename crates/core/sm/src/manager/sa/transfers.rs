@@ -94,6 +94,13 @@ impl Transfers {
         Ok(())
     }
 
+    /// Gives up a transfer, for another sender to make.
+    pub fn take_whole(&mut self) -> Option<(Datagram, Vec<u8>)> {
+        let Transfer { mut response, table, .. } = self.0.pop()?;
+        AsMut::<SaMad>::as_mut(&mut response.mad).rmpp = RmppHeader::new(RmppKind::DATA);
+        Some((response, table))
+    }
+
     /// Whether a MAD is a receiver's part in a transfer.
     pub fn concern(mad: &Mad) -> bool {
         let SaMad { rmpp, .. } = mad.as_ref();
