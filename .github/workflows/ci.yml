@@ -47,6 +47,8 @@ jobs:
           $infverif = Get-Item "$kit\Tools\*\x64\infverif.exe" | Select-Object -Last 1
           $signtool = Get-Item "$kit\bin\10.*\x64\signtool.exe" | Select-Object -Last 1
           certutil -addstore Root dist\ribs-test.cer
+          & $signtool verify /pa dist\ribs.exe
+          dist\ribs.exe --help
           foreach ($inf in Get-Item dist\ribs-*\*.inf) {
               & $infverif /w /v $inf
               $drivers = Get-Item "$($inf.DirectoryName)\*.sys"

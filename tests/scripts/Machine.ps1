@@ -21,6 +21,8 @@ function New-Machine([hashtable]$Facts = @{}) {
         Unwilling = ''; RemovesChildren = $false; Pinned = @('ndis.sys'); Unloads = 0
         TestSigningNext = $false; VerifierNext = $null; Verifier = $null; Unverified = @(); FailedAllocations = 7
         LinkUp = $true; Lossy = $false; Debugger = $false; Calls = [Collections.Generic.List[string]]::new()
+        # The exit code and the output of `ribs selftest`.
+        SelfTest = 0, (Format-SelfTest '')
         # Blocks that run before the steps of Guest.ps1 that they are named after, or as Windows starts.
         Before = @{}
     }
@@ -29,6 +31,12 @@ function New-Machine([hashtable]$Facts = @{}) {
     [IO.File]::WriteAllText((Get-MachinePath 'C:\Windows\INF\oem0.inf'), "CatalogFile = other.cat`nProvider = `"Other`"", [Text.Encoding]::Unicode)
     [IO.File]::WriteAllText((Get-MachinePath 'C:\Windows\INF\setupapi.dev.log'), 'the log')
     (Add-Device 'PCI\VEN_8086&DEV_100E\3&1' 'PCI\VEN_8086&DEV_100E').Inf = 'oem0.inf'
+}
+
+function Format-SelfTest([string]$Verdict) {
+    '<?xml version="1.0"?><testsuites><testsuite name="ribs selftest">' +
+    "<testcase classname='adapter 0 port 1' name='send' time='0.250'>$Verdict</testcase>" +
+    '<testcase classname="adapter 0 port 1" name="registered memory" time="0.000"><skipped message="a copy"/></testcase></testsuite></testsuites>'
 }
 
 function Get-MachinePath([string]$Path) { $Vm.Drive + $Path.Substring(2).Replace('\', '/') }
@@ -194,6 +202,7 @@ function Invoke-ProgramModel([string]$Program, [string[]]$Words, [int]$Seconds) 
         '^pnputil ' { return Invoke-PnPUtilModel @Words }
         '^verifier ' { return Invoke-VerifierModel $Words }
         '^(ssh|scp) ' { return Invoke-SshModel $Program $Words $Seconds }
+        '^ribs selftest$' { return $Vm.SelfTest }
         '^sc delete \w+$' { if (-not $Vm.Services[$Words[1]]) { return 1060, '' }; $Vm.Services.Remove($Words[1]); return 0, '' }
         '^bcdedit /set testsigning on$' { $Vm.TestSigningNext = $true; return 0, '' }
         '^shutdown /r /t \d+$' { $Vm.State = 'Restarting'; return 0, '' }

@@ -37,7 +37,7 @@ function New-Zip([string]$Version) {
         $copy = $folder + $file.Substring($Zip.Length)
         $null = [IO.Directory]::CreateDirectory([IO.Path]::GetDirectoryName($copy))
         switch -Regex ($file) {
-            '\.(pdb|sys|zip)$' { [IO.File]::WriteAllText($copy, ''); break }
+            '\.(exe|pdb|sys|zip)$' { [IO.File]::WriteAllText($copy, ''); break }
             '\.inf$' { [IO.File]::WriteAllText($copy, ([IO.File]::ReadAllText($file) -replace '(?m)^(DriverVer.*,)[\d.]+', "`${1}$Version")); break }
             'lib.System\.ps1$' { [IO.File]::Copy((Join-Path $Tests 'StandIn.ps1'), $copy); break }
             default { [IO.File]::Copy($file, $copy) }

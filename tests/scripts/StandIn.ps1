@@ -66,6 +66,7 @@ function Test-Echo([ipaddress]$To) {
 function Find-Debugger { if ($Vm.Debugger -and $PSScriptRoot.StartsWith($Vm.Drive)) { 'kd.exe' } }
 
 function Invoke-Program([string]$Path, [string[]]$Arguments, [int]$Seconds) {
+    if ($Path -like '*ribs.exe' -and -not [IO.File]::Exists($Path)) { throw "Cannot start $Path." }
     $code, $text = Invoke-ProgramModel ([IO.Path]::GetFileNameWithoutExtension($Path)) $Arguments $Seconds
     @{ ExitCode = $code; Output = $text }
 }

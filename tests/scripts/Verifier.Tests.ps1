@@ -35,7 +35,9 @@ Test-Case 'Hyper-V: an old snapshot passes, with clean errors when resources are
     $culture, [cultureinfo]::CurrentCulture = [cultureinfo]::CurrentCulture, [cultureinfo]::InvariantCulture.Clone()
     [cultureinfo]::CurrentCulture.NumberFormat.NumberDecimalSeparator = ','
     try { $result = Invoke-Verifier $HyperV 0 } finally { [cultureinfo]::CurrentCulture = $culture }
-    Assert-Equal $result.Xml.SelectNodes('//testcase[not(failure | skipped) and number(@time) >= 0]').Count 14
+    Assert-Equal $result.Xml.SelectNodes('//testcase[not(failure | skipped) and number(@time) >= 0]').Count 16
+    $merged = $result.Xml.SelectNodes('//testcase[@classname = "selftest, adapter 0 port 1"]')
+    Assert-Equal ($merged | ForEach-Object { "$($_.GetAttribute('name')) $($_.GetAttribute('time')) $($_.SelectNodes('skipped[@message = "a copy"]').Count)" }) 'send 0.250 0', 'registered memory 0.000 1'
     Assert-Equal $Vm.Calls.Where({ $_ -like 'verifier /flags*' }) @(
         'verifier /flags 0x22209BB /driver ibbus.sys ibsoft.sys ipoib.sys ndis.sys ibiou.sys ibsrp.sys'
         'verifier /flags 0x22209BB /faults 599   2 /driver ibbus.sys ibsoft.sys ipoib.sys ibiou.sys ibsrp.sys')
@@ -86,6 +88,8 @@ Test-Case 'each thing that the test looks for can fail it' {
             { $Vm.Before.links = { Add-IoUnit }; $Vm.Unverified = 'ibiou.sys', 'ibsrp.sys' }, @{ 'standard: drivers verified' = 'as loaded: ibiou.sys, ibsrp.sys.' }), @(
             { $Vm.LinkUp = $false }, @{ 'standard: links up' = '0 of its 2 adapters' }), @(
             { $Vm.Lossy = $true }, @{ 'standard: traffic' = 'No traffic', 'sent 100 and Ethernet 3 received 99' }), @(
+            { $Vm.SelfTest = 1, (Format-SelfTest '<failure message="wrong at byte 7"/>') }, @{ 'standard: ribs selftest' = 'failed'; 'selftest, adapter 0 port 1: send' = 'byte 7' }), @(
+            { $Vm.SelfTest = 3, 'error: there is no InfiniBand adapter' }, @{ 'standard: ribs selftest' = 'failed with 3', 'no InfiniBand adapter' }), @(
             { $Vm.Before.cycle = { $Vm.Busy = $true } }, @{ 'standard: disable and enable' = 'without restarting' }), @(
             { $Vm.Before.cycle = { $Vm.StartProblem = 10 } }, @{ 'standard: disable and enable' = 'problem code 10' }), @(
             { $Vm.Pinned += 'ibbus.sys' }, @{ 'standard: drivers unloaded' = 'looked for: ibbus.sys.' }), @(

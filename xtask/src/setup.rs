@@ -60,11 +60,13 @@ const NEEDS: &[Need] = {
     &[
         Need { name: "clang", purpose: Build, probe: Program, apt: "clang", dnf: "clang", winget: "" },
         Need { name: "libclang", purpose: Build, probe: Found(kit::libclang), apt: "libclang-dev", dnf: "clang-devel", winget: "LLVM.LLVM" },
-        Need { name: "mingw-w64 headers", purpose: Build, probe: Found(kit::mingw_headers), apt: "mingw-w64-x86-64-dev", dnf: "mingw64-headers", winget: "" },
+        Need { name: "mingw-w64 headers", purpose: Build, probe: Found(kit::mingw_headers), apt: "mingw-w64-x86-64-dev", dnf: "mingw64-headers mingw64-crt", winget: "" },
         Need { name: "Windows Driver Kit", purpose: Build, probe: Found(kit::real_wdk), apt: "", dnf: "", winget: "Microsoft.WindowsSDK.10.0.26100 Microsoft.WindowsWDK.10.0.26100" },
         Need { name: "osslsigncode", purpose: Test, probe: Program, apt: "osslsigncode", dnf: "osslsigncode", winget: "" },
         Need { name: "openssl", purpose: Test, probe: Program, apt: "openssl", dnf: "openssl", winget: "" },
         Need { name: "tshark", purpose: Test, probe: Program, apt: "tshark", dnf: "wireshark-cli", winget: "" },
+        Need { name: "dot", purpose: Test, probe: Program, apt: "graphviz", dnf: "graphviz", winget: "" },
+        Need { name: "Wine", purpose: Test, probe: Found(wine), apt: "wine64", dnf: "wine-core", winget: "" },
         Need { name: "opensm", purpose: OpenSm, probe: File("/usr/sbin/opensm"), apt: "opensm", dnf: "opensm", winget: "" },
         Need { name: "ibnetdiscover", purpose: Test, probe: File("/usr/sbin/ibnetdiscover"), apt: "infiniband-diags", dnf: "infiniband-diags", winget: "" },
         Need { name: "libumad2sim", purpose: OpenSm, probe: Found(umad2sim), apt: "libumad2sim0", dnf: "ibsim", winget: "" },
@@ -163,6 +165,11 @@ pub fn on_path(program: &str) -> bool {
 fn umad2sim() -> Option<PathBuf> {
     let library = |folder| Path::new(folder).join("umad2sim/libumad2sim.so");
     ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"].map(library).into_iter().find(|path| path.exists())
+}
+
+/// Debian's smallest package puts nothing on the path.
+fn wine() -> Option<PathBuf> {
+    ["/usr/lib/wine/wine64", "/usr/bin/wine"].map(PathBuf::from).into_iter().find(|it| it.exists())
 }
 
 fn is_root() -> bool {

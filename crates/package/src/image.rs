@@ -18,6 +18,13 @@ use crate::{
 
 const CHANGED: &str = "it has changed since it was signed";
 
+/// Signs a program, which unlike a driver is in no package.
+pub fn sign_image(name: &str, bytes: &[u8], signer: &Signer) -> Result<Vec<u8>, crate::Error> {
+    Image::parse(bytes)
+        .and_then(|image| image.sign(signer))
+        .map_err(|fault| fault.of(name.as_ref()))
+}
+
 pub struct Image<'a> {
     pub pe: PeFile64<'a>,
     /// Where the checksum lies in the file.

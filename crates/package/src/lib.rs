@@ -16,5 +16,6 @@ mod wdk;
 
 pub use certificate::{Certificate, Signer};
 pub use error::Error;
+pub use image::sign_image;
 pub use package::{CERTIFICATE_FILE, Package};
 pub use wdk::WdkTools;

@@ -103,7 +103,7 @@ impl Fast {
     fn revoke(&mut self, k: &Kernel) {
         let pending = k.at_irql(DISPATCH_LEVEL, || self.fmr.revoke()).is_pending();
         settle(k);
-        assert_eq!(self.revoked.swap(0, Ordering::Relaxed), pending.into());
+        assert_eq!(self.revoked.swap(0, Ordering::Relaxed), u32::from(pending));
     }
 }
 

@@ -324,6 +324,6 @@ fn an_open_file_outlives_its_owner_and_keeps_its_driver_loaded() -> Result<()> {
     assert_eq!(bases(&world), loaded);
     world.finish(&world[machine].spawn_in(heir, "main", move || heir.close(handle)))?;
     world.run_for(MOMENT)?;
-    assert_eq!(bases(&world), []);
+    assert_eq!(bases(&world), [0usize; 0]);
     Ok(())
 }

@@ -102,6 +102,15 @@ function Test-Link {
     foreach ($adapter in $adapters) { "$($adapter.Name) is connected." }
 }
 
+# Leaves the JUnit XML in the answer, whatever the verdicts in it.
+function Invoke-SelfTest {
+    $ran = Invoke-Checked (Join-Path $Folder 'ribs.exe') 'selftest' 3600 (0, 1)
+    if ($ran.Output -notmatch '(?s)<testsuites>.*</testsuites>') { throw "ribs selftest gave no results: $($ran.Output)" }
+    $answer.JUnit = $Matches[0]
+    # Besides a case that fails, that is an adapter that cannot be opened.
+    if ($ran.ExitCode) { throw "ribs selftest failed. $($ran.Output.Replace($answer.JUnit, '') -replace '<\?xml.*?>')" }
+}
+
 function Test-Cycle {
     $patience = if ($LowResources) { 10 } else { 60 }
     if ($LowResources) { Start-Sleep -Seconds ([int][Math]::Max(0.0, 60 * $FaultDelayMinutes + 5 - (Get-SecondsSinceBoot))) }
@@ -110,6 +119,7 @@ function Test-Cycle {
         try {
             Invoke-Cycle $Packages ($what -eq 'adapters')
             Test-Traffic $Packages $patience $Address $Peer
+            if ($LowResources) { Invoke-SelfTest }
         } catch {
             if (-not $LowResources) { throw }
             "A clean error, which is allowed: $($_.Exception.Message)"
@@ -144,6 +154,7 @@ function Invoke-Step {
         'links' { Test-Link }
         'verified' { Assert-Verified }
         'traffic' { Test-Traffic $Packages 60 $Address $Peer }
+        'selftest' { Invoke-SelfTest }
         'cycle' { Test-Cycle }
         'unloaded' { Assert-Unloaded }
         'report' { Export-Report }
@@ -152,7 +163,7 @@ function Invoke-Step {
     }
 }
 
-$answer = @{ Boot = "$(Get-BootId)"; Failure = '' }
+$answer = @{ Boot = "$(Get-BootId)"; Failure = ''; JUnit = '' }
 $lines = [Collections.Generic.List[string]]::new()
 try {
     $null = [IO.Directory]::CreateDirectory($Report)

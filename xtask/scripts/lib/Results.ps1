@@ -26,6 +26,18 @@ function Export-JUnit([object[]]$Cases, [string]$Path) {
     } finally { $xml.Dispose() }
 }
 
+# The cases of `ribs selftest`. The text is the machine's, so it may name no DTD, and a name has one line.
+function Import-JUnit([string]$Text) {
+    $xml = [Xml.XmlDocument]::new()
+    $xml.Load([Xml.XmlReader]::Create([IO.StringReader]::new($Text), [Xml.XmlReaderSettings]@{ DtdProcessing = 'Prohibit' }))
+    foreach ($case in $xml.SelectNodes('//testcase')) {
+        $group, $name = 'classname', 'name' | ForEach-Object { $case.GetAttribute($_) -replace '[^\w ]', '?' }
+        $verdict, $reason = 'passed', ''
+        foreach ($node in $case.SelectNodes('failure | skipped')) { $verdict, $reason = $node.LocalName, $node.GetAttribute('message') }
+        @{ Group = $group; Name = $name; Verdict = $verdict; Reason = $reason; Seconds = [double]$case.GetAttribute('time') }
+    }
+}
+
 # Compress-Archive takes no file above 2 GB, which a dump can be.
 function Export-Bundle([string]$Folder, [string]$Path) {
     Add-Type -AssemblyName System.IO.Compression, System.IO.Compression.FileSystem

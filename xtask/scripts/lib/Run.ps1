@@ -46,6 +46,7 @@ function Invoke-Step([hashtable]$Run, [string]$Step) {
         throw
     }
     $answer.Output
+    $Run.JUnit = $answer.JUnit
     if ($answer.HasDump -or ($Run.Boot -and $answer.Boot -ne $Run.Boot)) { throw 'Windows crashed or restarted.' }
     $Run.Boot = $answer.Boot
     if ($answer.Failure) { throw $answer.Failure }
@@ -70,7 +71,7 @@ function Restart-Guest([hashtable]$Run) {
 # Puts the packages and scripts in the bundle's folder, and from there on the machine.
 function Send-Package([hashtable]$Run) {
     $staged = [IO.Directory]::CreateDirectory((Join-Path $Run.Bundle $GuestName)).FullName
-    $parts = @(Get-RibsPackage $Run.Folder | ForEach-Object { Split-Path $_.Path }) + ('scripts', $CertificateFile | ForEach-Object { Join-Path $Run.Folder $_ })
+    $parts = @(Get-RibsPackage $Run.Folder | ForEach-Object { Split-Path $_.Path }) + ('scripts', 'ribs.exe', 'ribs.pdb', $CertificateFile | ForEach-Object { Join-Path $Run.Folder $_ })
     foreach ($part in $parts | Where-Object { Test-Path -LiteralPath $_ }) { Copy-Item -LiteralPath $part -Destination $staged -Recurse }
     $told = [Collections.Generic.HashSet[string]]::new()
     Wait-Until $Run.Seconds "The machine did not answer within $($Run.Seconds) s." {
@@ -82,6 +83,16 @@ function Send-Package([hashtable]$Run) {
     }
     Copy-MachineFolder $Run.Machine $staged 'C:\' $true $Run.Seconds
     $Run.Reached = $true
+}
+
+# Its cases become the run's own.
+function Invoke-SelfTestCase([hashtable]$Run) {
+    $Run.JUnit = ''
+    $cases = [Collections.Generic.List[object]]::new()
+    Invoke-Case $Run 'standard' 'ribs selftest' {
+        try { Invoke-Step $Run 'selftest' } finally { if ($Run.JUnit) { $cases.AddRange(@(Import-JUnit $Run.JUnit)) } }
+    }
+    foreach ($case in $cases) { Add-Case $Run "selftest, $($case.Group)" $case.Name $case.Verdict $case.Reason '' $case.Seconds }
 }
 
 function Invoke-Pass([hashtable]$Run) {
@@ -97,6 +108,7 @@ function Invoke-Pass([hashtable]$Run) {
     Invoke-Case $Run 'standard' 'links up' { Invoke-Step $Run 'links' }
     Invoke-Case $Run 'standard' 'drivers verified' { Invoke-Step $Run 'verified' }
     Invoke-Case $Run 'standard' 'traffic' { Invoke-Step $Run 'traffic' }
+    Invoke-SelfTestCase $Run
     Invoke-Case $Run 'standard' 'disable and enable' { foreach ($cycle in 1..$Run.Cycles) { Invoke-Step $Run 'cycle' } }
     Invoke-Case $Run 'standard' 'drivers unloaded' { Invoke-Step $Run 'unloaded' }
 

@@ -4,6 +4,7 @@
 pub mod cc;
 mod patches;
 pub mod paths;
+pub mod program;
 mod stand_in;
 mod sysroot;
 

@@ -3,6 +3,7 @@
 mod extras;
 pub mod foreign;
 mod identity;
+mod tool;
 
 use std::{
     collections::BTreeSet,
@@ -127,11 +128,14 @@ fn update(folder: &Path, last: Record) -> Result<()> {
     let signer = last.options.signer()?;
     let _lock = host::lock(&records())?;
     let sources = build(last.options.debug)?;
-    let extras = extras::gather()?;
-    let fingerprint = fingerprint((&sources, &extras), &signer)?;
+    let (tool, pdb) = tool::build()?;
+    let mut extras = extras::gather()?;
+    extras.push(pdb);
+    let fingerprint = fingerprint((&sources, &tool, &extras), &signer)?;
     if fingerprint != last.fingerprint {
         // Packages that are half written must not pass for current ones.
         host::write(&Record::file(folder), "")?;
+        extras.push((tool::IMAGE.into(), ribs_package::sign_image(tool::IMAGE, &tool, &signer)?));
         write(&sources, extras, &signer, last.options.wdk_tools()?, folder)?;
         host::write(&Record::file(folder), Record { fingerprint, ..last }.text()?)?;
     }

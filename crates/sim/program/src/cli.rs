@@ -22,6 +22,7 @@ use crate::{
     qemu::{self, Hosted},
     stress::{self, command::Stress},
     tap::{self, Tapped},
+    tool::{self, Tool},
 };
 
 /// Runs the signed ribs driver packages on simulated machines and a simulated InfiniBand fabric.
@@ -66,6 +67,11 @@ enum Command {
     /// network namespace, or Linux will deliver between them by itself. The command's exit status is
     /// passed on.
     Tap(tap::Arguments),
+    /// Run `ribs ARGS` on alpha, one of two machines, once their links are up
+    ///
+    /// Its output and exit code are passed on. For `perf`, beta runs the other side. For `sm`, the
+    /// fabric has no other manager unless --sm names one, and --time is 30 unless it is given.
+    Tool(tool::Arguments),
 }
 
 /// The options that describe a simulation.
@@ -77,9 +83,9 @@ pub(crate) struct Setup {
     /// The fabric, in ibnetdiscover's format; the machines take its first CAs [default: one switch]
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
-    /// The subnet manager
-    #[arg(long, value_enum, default_value_t = SubnetManager::Builtin)]
-    sm: SubnetManager,
+    /// The subnet manager [default: builtin]
+    #[arg(long, value_enum)]
+    pub sm: Option<SubnetManager>,
     /// Write every packet on the fabric to FILE, for Wireshark
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
@@ -92,7 +98,7 @@ pub(crate) struct Setup {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum SubnetManager {
+pub(crate) enum SubnetManager {
     /// The one in the first switch
     Builtin,
     /// The host's OpenSM, on the fabric's last CA; the run then keeps to real time
@@ -119,7 +125,7 @@ impl Setup {
     ) -> Result<(World, [MachineId; N])> {
         let mut packages = open_packages(&self.packages)?;
         packages.extend(foreign);
-        let opensm = (self.sm == SubnetManager::Opensm).then_some(("opensm", Model::Lx));
+        let opensm = (self.sm == Some(SubnetManager::Opensm)).then_some(("opensm", Model::Lx));
         let topology = self.topology(&[&cards, guests, opensm.as_slice()].concat())?;
         let manager = Options::default().manager.filter(|_| opensm.is_none());
         let mut world =
@@ -202,5 +208,6 @@ pub fn main() -> ExitCode {
         Command::Qemu(arguments) => conclude(Hosted::new(&arguments), Hosted::run),
         Command::Stress(arguments) => conclude(Stress::new(&arguments), |it| it.run().map(|()| 0)),
         Command::Tap(arguments) => conclude(Tapped::new(&arguments), Tapped::run),
+        Command::Tool(arguments) => conclude(Tool::new(&arguments), Tool::run),
     }
 }

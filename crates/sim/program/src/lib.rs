@@ -15,6 +15,7 @@ mod program;
 mod qemu;
 pub mod stress;
 mod tap;
+mod tool;
 mod traffic;
 mod world;
 

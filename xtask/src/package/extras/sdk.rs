@@ -1,4 +1,5 @@
-//! The zip's `sdk/`: the C header, the samples, and a workspace in which the Rust one builds.
+//! The zip's `sdk/`: the C header, the library for programs, the samples, and a workspace in which
+//! the Rust ones build.
 
 use anyhow::Result;
 
@@ -6,17 +7,19 @@ use super::File;
 use crate::host;
 
 /// Each folder in the checkout, and its place in the SDK.
-const FOLDERS: [(&str, &str); 5] = [
+const FOLDERS: [(&str, &str); 6] = [
     ("crates/ibbus/include", "include"),
     ("crates/ibbus/samples", "samples"),
     ("crates/ibbus", "lib/ibbus"),
     ("crates/spec/wdk-abi", "lib/wdk-abi"),
+    ("crates/user/library", "lib/user"),
     ("crates/windows/wdm", "lib/wdm"),
 ];
 
 const WORKSPACE: &str = r#"[workspace]
 resolver = "3"
-members = ["samples/rust"]
+members = ["lib/user", "samples/rust"]
+default-members = ["samples/rust"]
 "#;
 
 const CARGO_CONFIG: &str = r#"[build]

@@ -1,0 +1,27 @@
+//! `ribs.exe`.
+
+use anyhow::Result;
+
+use super::File;
+use crate::{
+    host::{self, Run, step},
+    kit::{self, Kit, TARGET, paths},
+};
+
+pub const IMAGE: &str = "ribs.exe";
+
+/// The unsigned image and its PDB, which are the same in debug and release packages.
+pub fn build() -> Result<(Vec<u8>, File)> {
+    let mut cargo = Kit::prepare()?.cargo("rustc");
+    step("Building", IMAGE);
+    cargo.args(["--profile=tool", "--package=ribs-tool", "--bin=ribs"]);
+    if !cfg!(windows) {
+        cargo.args(["--", "-L"]).arg(kit::program::prepare()?);
+    }
+    cargo.run()?;
+
+    let image = host::target().join(TARGET).join("tool").join(IMAGE);
+    let mut pdb = host::read_bytes(&image.with_extension("pdb"))?;
+    paths::blank(&mut pdb)?;
+    Ok((host::read_bytes(&image)?, ("ribs.pdb".into(), pdb)))
+}
