@@ -7,11 +7,14 @@ use super::File;
 use crate::host;
 
 /// Each folder in the checkout, and its place in the SDK.
-const FOLDERS: [(&str, &str); 6] = [
+const FOLDERS: [(&str, &str); 9] = [
     ("crates/ibbus/include", "include"),
     ("crates/ibbus/samples", "samples"),
     ("crates/ibbus", "lib/ibbus"),
+    ("crates/core/queues", "lib/queues"),
+    ("crates/spec/infinihost", "lib/infinihost"),
     ("crates/spec/wdk-abi", "lib/wdk-abi"),
+    ("crates/spec/wire", "lib/wire"),
     ("crates/user/library", "lib/user"),
     ("crates/windows/wdm", "lib/wdm"),
 ];
