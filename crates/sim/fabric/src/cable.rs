@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeSet, VecDeque},
     rc::Rc,
     time::Duration,
 };
@@ -54,7 +54,7 @@ struct Plug {
     /// When the last packet sent from here has left.
     idle_at: Duration,
     /// By time of arrival, then in the order sent.
-    arrivals: BTreeMap<(Duration, u64), Vec<u8>>,
+    arrivals: VecDeque<(Duration, Vec<u8>)>,
 }
 
 /// Every cable of a fabric.
@@ -71,7 +71,6 @@ pub struct Wiring {
     pub wakeups: BTreeSet<(Duration, End)>,
     /// By node, then by port from 1.
     plugs: Vec<Vec<Plug>>,
-    packets_sent: u64,
 }
 
 impl Wiring {
@@ -89,7 +88,6 @@ impl Wiring {
             capture: None,
             training_time: TRAINING_TIME,
             wakeups: BTreeSet::new(),
-            packets_sent: 0,
         }
     }
 
@@ -153,10 +151,19 @@ impl Wiring {
         let start = self.plug(from).idle_at.max(self.clock.now());
         self.plug(from).idle_at = start + Duration::from_nanos(nanoseconds);
         let arrival = self.plug(from).idle_at + LATENCY + delay;
-        self.packets_sent += 1;
-        let key = (arrival, self.packets_sent);
-        self.plug(to).arrivals.insert(key, bytes);
-        self.wake(arrival, to);
+        let arrivals = &mut self.plug(to).arrivals;
+        let place = arrivals.iter().rposition(|&(time, _)| time <= arrival).map_or(0, |it| it + 1);
+        arrivals.insert(place, (arrival, bytes));
+        if place == 0 {
+            self.wake(arrival, to);
+        }
+    }
+
+    /// A port is woken only for its first packet, so call this when it has taken some.
+    pub fn await_next_packet(&mut self, end: End) {
+        if let Some(&(time, _)) = self.plug(end).arrivals.front() {
+            self.wake(time, end);
+        }
     }
 
     fn trace_state(&mut self, end: End, info: &PortInfo) {
@@ -224,7 +231,7 @@ impl Cable {
         match wiring.plug(self.end) {
             plug if plug.reported != trained => Some(now),
             plug if trained.is_none() => plug.training.map(|(_, ready)| ready),
-            plug => plug.arrivals.first_key_value().map(|(&(time, _), _)| time),
+            plug => plug.arrivals.front().map(|&(time, _)| time),
         }
     }
 
@@ -243,8 +250,11 @@ impl Cable {
             Verdict::Delay(delay) => delay,
             Verdict::Drop => return wiring.record(&emit(packet)),
         };
-        let harmed = wiring.impairments.apply(now, node, packet);
-        let transmissions = harmed.unwrap_or_else(|| vec![(emit(packet), Duration::ZERO)]);
+        let Some(transmissions) = wiring.impairments.apply(now, node, packet) else {
+            let bytes = emit(packet);
+            wiring.record(&bytes);
+            return wiring.carry(self.end, bytes, delay);
+        };
         if transmissions.is_empty() {
             wiring.record(&emit(packet));
         }
@@ -255,15 +265,14 @@ impl Cable {
     }
 
     /// Passes on a packet that the capture and the hook have seen already.
-    pub(crate) fn forward(&self, bytes: &[u8]) {
-        self.wiring.borrow_mut().carry(self.end, bytes.to_vec(), Duration::ZERO);
+    pub(crate) fn forward(&self, bytes: Vec<u8>) {
+        self.wiring.borrow_mut().carry(self.end, bytes, Duration::ZERO);
     }
 
     /// A packet that has arrived by now.
     pub fn receive(&self) -> Option<Vec<u8>> {
         let wiring = &mut *self.wiring.borrow_mut();
         let now = wiring.clock.now();
-        let first = wiring.plug(self.end).arrivals.first_entry()?;
-        (first.key().0 <= now).then(|| first.remove())
+        wiring.plug(self.end).arrivals.pop_front_if(|(time, _)| *time <= now).map(|it| it.1)
     }
 }

@@ -189,6 +189,9 @@ impl Fabric {
         let Some(station) = &mut self.stations[end.node] else { return };
         station.serve(end.port);
         let wiring = &mut *self.wiring.borrow_mut();
+        if end.port != 0 {
+            wiring.await_next_packet(end);
+        }
         // The manager's timers move with each answer, so `deadline` asks its switch directly.
         if Some(end.node) != self.home {
             wiring.wakeups.extend(station.deadline().map(|time| (time, End { port: 0, ..end })));

@@ -78,9 +78,7 @@ impl Station {
         if let Some(index) = port.checked_sub(1).map(usize::from) {
             self.cables[index].sync(&mut self.agent);
             while let Some(bytes) = self.cables[index].receive() {
-                if let Some(packet) = self.agent.port_mut(port).and_then(|it| it.receive(&bytes)) {
-                    self.arrive(port, &packet, &bytes);
-                }
+                self.arrive(port, bytes);
             }
         }
         let now = self.clock.now();
@@ -93,25 +91,38 @@ impl Station {
         }
     }
 
-    fn arrive(&mut self, entry: u8, packet: &Packet<'_>, bytes: &[u8]) {
+    fn arrive(&mut self, entry: u8, bytes: Vec<u8>) {
+        let packet = self.agent.port_mut(entry).and_then(|port| port.receive(&bytes));
+        let Some(packet) = &packet else { return };
         let dlid = packet.lrh.dlid();
-        let exits: Vec<_> = match self.agent.forwarding() {
-            Some(tables) if lid::is_multicast(dlid) => tables.multicast_exits(dlid).collect(),
+        let exit = match self.agent.forwarding() {
+            Some(tables) if lid::is_multicast(dlid) => {
+                let exits: Vec<_> =
+                    tables.multicast_exits(dlid).filter(|&it| it != entry).collect();
+                for exit in exits {
+                    self.pass(entry, exit, packet).inspect(|cable| cable.forward(bytes.clone()));
+                }
+                return;
+            }
             Some(tables) if dlid != lid::PERMISSIVE && dlid != self.lid(entry) => {
-                tables.unicast_exit(dlid).into_iter().collect()
+                tables.unicast_exit(dlid)
             }
-            _ => vec![0],
+            _ => Some(0),
         };
-        if exits.iter().all(|&exit| exit == entry) && !lid::is_multicast(dlid) {
-            self.agent.port_mut(entry).expect("a packet came by it").count_relay_error();
+        let Some(exit) = exit.filter(|&exit| exit != entry) else {
+            return self.agent.port_mut(entry).expect("a packet came by it").count_relay_error();
+        };
+        if let Some(cable) = self.pass(entry, exit, packet) {
+            cable.forward(bytes);
         }
-        for exit in exits.into_iter().filter(|&exit| exit != entry) {
-            if exit == 0 {
-                self.accept(entry, packet);
-            } else if let Some(cable) = self.exit(exit, packet) {
-                cable.forward(bytes);
-            }
+    }
+
+    /// Takes a packet for port 0, or gives the cable that it goes on by.
+    fn pass(&mut self, entry: u8, exit: u8, packet: &Packet<'_>) -> Option<&Cable> {
+        if exit == 0 {
+            self.accept(entry, packet);
         }
+        self.exit(exit, packet)
     }
 
     /// Takes a packet that is addressed to this node.
@@ -128,7 +139,7 @@ impl Station {
             let mut buffer = [0; MAX_PACKET];
             let bytes = onward.emit(&mut buffer).expect("a MAD fits");
             if let Some(cable) = self.exit(exit, &onward) {
-                cable.forward(bytes);
+                cable.forward(bytes.into());
             }
         }
     }

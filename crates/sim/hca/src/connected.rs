@@ -188,16 +188,28 @@ impl Hca {
         result
     }
 
-    /// Sends a burst, reports what has ended, and schedules the next turn.
-    pub(crate) fn run_connection(&mut self, host: &mut dyn Host, qp: &mut Qp) -> Result {
+    /// Sends a burst, reports what has ended, and schedules the next turn. A turn that comes late
+    /// also sends what the link could have carried meanwhile.
+    pub(crate) fn run_connection(
+        &mut self,
+        host: &mut dyn Host,
+        qp: &mut Qp,
+        lateness: Duration,
+    ) -> Result {
         let (now, qpn) = (self.clock.now(), qp.context.local_qpn());
         let (mut requester, mut responder) = (qp.requester.take(), qp.responder.take());
         if let Some(requester) = requester.as_mut().filter(|_| qp.context.state() == QpState::RTS) {
             self.prefetch(host, qp, requester)?;
         }
         let (buffer, mut sent) = (&mut [0; MAX_PAYLOAD], 0);
+        let rate = self.ports.get(qp.port()).info().rate().and_then(Rate::mbps).unwrap_or(2_500);
+        // A byte takes ten bits on the wire.
+        let time_of = |bytes: usize| Duration::from_nanos(bytes as u64 * 10_000 / u64::from(rate));
         let mut session = Session::new(self, host, qp, None);
-        for _ in 0..BURST {
+        for turn in 0.. {
+            if turn >= BURST && time_of(sent) >= lateness {
+                break;
+            }
             let before = sent;
             if let Some(packet) =
                 responder.as_mut().and_then(|responder| responder.poll(buffer, &mut session))
@@ -230,10 +242,7 @@ impl Hca {
             return self.enter_error(host, qp);
         }
         if sent > 0 || has_completed {
-            let rate =
-                self.ports.get(qp.port()).info().rate().and_then(Rate::mbps).unwrap_or(2_500);
-            // A byte takes ten bits on the wire.
-            self.schedule(qpn, now + Duration::from_nanos(sent as u64 * 10_000 / u64::from(rate)));
+            self.schedule(qpn, now + time_of(sent).saturating_sub(lateness));
         } else if let Some(deadline) = qp.requester.as_ref().and_then(Requester::deadline) {
             self.schedule(qpn, deadline);
         }

@@ -285,20 +285,20 @@ impl Hca {
     pub(crate) fn run_queues(&mut self, host: &mut dyn Host) -> Result {
         let now = self.clock.now();
         let due: Vec<_> = self.hca.schedule.extract_if(.., |_, time| *time <= now).collect();
-        for (qpn, _) in due {
-            self.with_qp(qpn, |hca, qp| hca.run_qp(host, qp))?;
+        for (qpn, time) in due {
+            self.with_qp(qpn, |hca, qp| hca.run_qp(host, qp, now - time))?;
         }
         Ok(())
     }
 
-    fn run_qp(&mut self, host: &mut dyn Host, qp: &mut Qp) -> Result {
+    fn run_qp(&mut self, host: &mut dyn Host, qp: &mut Qp, lateness: Duration) -> Result {
         let qpn = qp.context.local_qpn();
         if std::mem::take(&mut qp.is_stuck) && qp.context.state() != QpState::ERROR {
             self.report_about(host, EventType::WQ_CATASTROPHIC, qpn)?;
             self.enter_error(host, qp)?;
         }
         if is_connected(&qp.context) {
-            self.run_connection(host, qp)?;
+            self.run_connection(host, qp, lateness)?;
         } else {
             self.send_datagrams(host, qp)?;
         }

@@ -23,3 +23,7 @@ pub use disk::{DiskLoad, block_command};
 pub use ip::{Lease, Stack};
 pub use live::{ping_live, tcp_echo_live};
 pub use world::{Card, MachineId, Options, StackId, World};
+
+/// Every simulated packet is an allocation, of a size that the C library's allocator is slow with.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

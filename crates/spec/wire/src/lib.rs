@@ -10,6 +10,7 @@
 
 mod address;
 pub mod cm;
+mod crcs;
 pub mod directed;
 pub mod dm;
 pub mod header;

@@ -1,9 +1,9 @@
 //! Whole packets, from the LRH through the VCRC (5.2), and their CRCs (7.8).
 
-use crc::{Algorithm, CRC_32_ISO_HDLC, Crc, Table};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
+    crcs,
     header::{
         Aeth, AtomicAckEth, AtomicEth, Bth, Deth, Extensions, Grh, ImmDt, Lrh, MANAGEMENT_VL,
         NextHeader, Opcode, Reth,
@@ -19,18 +19,6 @@ pub const MAX_PACKET: usize =
 
 const ICRC_SIZE: usize = 4;
 const VCRC_SIZE: usize = 2;
-
-static ICRC: Crc<u32, Table<16>> = Crc::<u32, Table<16>>::new(&CRC_32_ISO_HDLC);
-static VCRC: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&Algorithm {
-    width: 16,
-    poly: 0x100b,
-    init: 0xffff,
-    refin: true,
-    refout: true,
-    xorout: 0xffff,
-    check: 0x0a3d,
-    residue: 0x556f,
-});
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PacketError {
@@ -76,7 +64,7 @@ impl<'a> Packet<'a> {
         if usize::from(packet.lrh.packet_length()) * 4 != covered.len() {
             return Err(PacketError::Length);
         }
-        if u16::from_le_bytes(*vcrc) != VCRC.checksum(covered) {
+        if u16::from_le_bytes(*vcrc) != crcs::variant(covered) {
             return Err(PacketError::Vcrc);
         }
         packet.grh = match packet.lrh.next_header() {
@@ -158,7 +146,7 @@ impl<'a> Packet<'a> {
         tail.fill(0);
 
         *icrc = packet.icrc(rest).to_le_bytes();
-        *vcrc = VCRC.checksum(covered).to_le_bytes();
+        *vcrc = crcs::variant(covered).to_le_bytes();
         Ok(bytes)
     }
 
@@ -192,18 +180,20 @@ impl<'a> Packet<'a> {
 
     /// Whatever a switch or a router may change on the way counts as ones (7.8.1).
     fn icrc(&self, after_bth: &[u8]) -> u32 {
-        let mut digest = ICRC.digest();
+        let (mut headers, mut length) = ([0xff; Lrh::SIZE + Grh::SIZE + Bth::SIZE], Lrh::SIZE);
+        let mut place = |offset: usize, header: &[u8]| {
+            headers.iter_mut().skip(offset).zip(header).for_each(|(to, from)| *to = *from);
+        };
         if let Some(grh) = self.grh {
-            digest.update(&[0xff; Lrh::SIZE]);
-            digest.update(&grh.with_traffic_class(!0).with_flow_label(!0).with_hop_limit(!0).0);
+            place(length, &grh.with_traffic_class(!0).with_flow_label(!0).with_hop_limit(!0).0);
+            length += Grh::SIZE;
         } else {
-            digest.update(&self.lrh.with_vl(!0).0);
+            place(0, &self.lrh.with_vl(!0).0);
         }
         let mut bth = self.bth.0;
         bth[4] = 0xff;
-        digest.update(&bth);
-        digest.update(after_bth);
-        digest.finalize()
+        place(length, &bth);
+        crcs::invariant([headers.get(..length + Bth::SIZE).unwrap_or_default(), after_bth])
     }
 }
 
@@ -279,7 +269,7 @@ mod tests {
         // As a faulty switch would: a changed payload under a fresh VCRC.
         let mut bad = good[..good.len() - VCRC_SIZE].to_vec();
         bad[70] ^= 1;
-        bad.extend(VCRC.checksum(&bad).to_le_bytes());
+        bad.extend(crcs::variant(&bad).to_le_bytes());
         assert_eq!(Packet::parse(&bad), Err(PacketError::Icrc));
     }
 

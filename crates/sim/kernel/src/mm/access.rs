@@ -4,7 +4,7 @@
 //! the pool is checked against its allocation; any other that is wild faults, which also stops the
 //! machine.
 
-use std::ptr;
+use std::{ptr, slice};
 
 use crate::{Kernel, abi::*};
 
@@ -92,10 +92,19 @@ impl Kernel {
     }
 
     pub(crate) fn read_bytes(&self, pointer: *const u8, length: usize) -> Vec<u8> {
+        self.with_bytes(pointer, length, <[u8]>::to_vec)
+    }
+
+    /// `look` must not yield.
+    pub(crate) fn with_bytes<R>(
+        &self,
+        pointer: *const u8,
+        length: usize,
+        look: impl FnOnce(&[u8]) -> R,
+    ) -> R {
         self.probe(pointer.addr(), length);
-        let mut bytes = vec![0; length];
-        self.copy(bytes.as_mut_ptr(), pointer, length);
-        bytes
+        // SAFETY: see the module's description. No driver runs while the bytes are borrowed.
+        look(if length == 0 { &[] } else { unsafe { slice::from_raw_parts(pointer, length) } })
     }
 
     pub(crate) fn write_bytes(&self, pointer: *mut u8, bytes: &[u8]) {

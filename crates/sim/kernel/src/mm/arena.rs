@@ -9,6 +9,7 @@
 //! On request such a block also ends at a fence: a page that is sealed from the start.
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, VecDeque},
     ops::Range,
     slice,
@@ -29,6 +30,7 @@ const SEALED: usize = 4096;
 const SEALED_BYTES: usize = 64 << 20;
 /// How many live blocks have a fence, which takes two mappings as well.
 const FENCES: usize = 4096;
+const RECENT: usize = 4;
 
 pub(super) const FRESH: u8 = 0xcd;
 const FREED: u8 = 0xdd;
@@ -92,6 +94,9 @@ pub(super) struct Arena {
     sealed: VecDeque<usize>,
     sealed_bytes: usize,
     fences: usize,
+    /// Live blocks that were looked up lately, as the same few are again and again.
+    recent: [Cell<Option<Block>>; RECENT],
+    turn: Cell<usize>,
 }
 
 impl Default for Arena {
@@ -100,8 +105,18 @@ impl Default for Arena {
         let memory: MmapRaw = memory.expect("out of address space").into();
         // Far fewer faults, where Linux grants it.
         let _ = memory.advise(memmap2::Advice::HugePage);
-        let (slots, quarantine, sealed) = Default::default();
-        Self { memory, used: 0, slots, quarantine, sealed, sealed_bytes: 0, fences: 0 }
+        let (slots, quarantine, sealed, recent, turn) = Default::default();
+        Self {
+            memory,
+            used: 0,
+            slots,
+            quarantine,
+            sealed,
+            sealed_bytes: 0,
+            fences: 0,
+            recent,
+            turn,
+        }
     }
 }
 
@@ -156,7 +171,7 @@ impl Arena {
             protect(&self.memory, end - PAGE_SIZE..end, libc::PROT_NONE);
             self.fences += 1;
         }
-        Ok(Some(block.address))
+        Ok(Some(self.remember(block).address))
     }
 
     pub fn range(&self) -> Range<usize> {
@@ -173,6 +188,9 @@ impl Arena {
         let (&start, slot) = self.slots.range_mut(..=address).next_back().expect("it is live");
         (slot.block.freed, slot.origin, slot.is_sealed) = (true, origin, slot.block.is_special());
         let Slot { size, block, .. } = *slot;
+        self.recent
+            .iter_mut()
+            .for_each(|it| _ = it.get_mut().take_if(|it| it.address == block.address));
         self.fill(block.range(), FREED);
         self.fences -= usize::from(block.fenced);
         if !block.is_special() {
@@ -208,8 +226,22 @@ impl Arena {
 
     /// The block, live or freed, that `address` is in or beside.
     pub fn find(&self, address: usize) -> Option<Block> {
-        let (start, slot) = self.slots.range(..=address).next_back()?;
-        (address < start + slot.size).then_some(slot.block)
+        if address.wrapping_sub(self.memory.as_ptr().addr()) >= self.used {
+            return None;
+        }
+        let mut recent = self.recent.iter().filter_map(Cell::get);
+        recent.find(|block| block.range().contains(&address)).or_else(|| {
+            let (start, slot) = self.slots.range(..=address).next_back()?;
+            (address < start + slot.size).then(|| self.remember(slot.block))
+        })
+    }
+
+    fn remember(&self, block: Block) -> Block {
+        if !block.freed {
+            self.turn.update(|turn| (turn + 1) % RECENT);
+            self.recent[self.turn.get()].set(Some(block));
+        }
+        block
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = &Block> {
@@ -231,7 +263,10 @@ impl Arena {
     fn holds(&self, range: Range<usize>, byte: u8) -> bool {
         // SAFETY: the range is part of a slot, and no driver runs while it is borrowed.
         let bytes = unsafe { slice::from_raw_parts(range.start as *const u8, range.len()) };
-        bytes.chunks(PAGE_SIZE).all(|chunk| *chunk == [byte; PAGE_SIZE][..chunk.len()])
+        // Each byte equals the next.
+        bytes
+            .split_first()
+            .is_none_or(|(&first, rest)| first == byte && *rest == bytes[..rest.len()])
     }
 }
 

@@ -51,12 +51,17 @@ impl Kernel {
     /// Allocates a zeroed, nonpaged structure, which `owner` leaks if it is unloaded first. One of
     /// a page or more starts a page.
     pub fn allocate(&self, kind: &'static str, size: usize, owner: ImageId) -> *mut u8 {
-        self.place_or_stop(Block::new(kind, size, owner))
+        self.place_or_stop(Block::new(kind, size, owner), 0)
+    }
+
+    /// The same for the kernel itself, with each byte set to `fill`.
+    pub(crate) fn allocate_filled(&self, kind: &'static str, size: usize, fill: u8) -> *mut u8 {
+        self.place_or_stop(Block::new(kind, size, ImageId::KERNEL), fill)
     }
 
     /// Allocates zeroed, nonpaged pool, which a driver may free.
     pub(crate) fn allocate_pool(&self, size: usize, tag: [u8; 4], owner: ImageId) -> *mut u8 {
-        self.place_or_stop(Block { tag, ..Block::new(POOL, size, owner) })
+        self.place_or_stop(Block { tag, ..Block::new(POOL, size, owner) }, 0)
     }
 
     /// Allocates whole pages with undefined contents for the calling driver, or returns null.
@@ -169,8 +174,8 @@ impl Kernel {
         self.bug_check(DRIVER_CAUGHT_MODIFYING_FREED_POOL, rule)
     }
 
-    fn place_or_stop(&self, block: Block) -> *mut u8 {
-        self.place(block, MEMORY_ALLOCATION_ALIGNMENT, 0)
+    fn place_or_stop(&self, block: Block, fill: u8) -> *mut u8 {
+        self.place(block, MEMORY_ALLOCATION_ALIGNMENT, fill)
             .unwrap_or_else(|| self.violation(format_args!("no memory is left for {block}")))
     }
 

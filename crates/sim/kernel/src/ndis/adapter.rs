@@ -71,6 +71,11 @@ impl Adapter<'_> {
 
     /// Takes the oldest frame that the driver has indicated.
     pub fn receive(&self) -> Option<Vec<u8>> {
+        self.receive_shared().map(Rc::unwrap_or_clone)
+    }
+
+    /// The same without a copy.
+    pub fn receive_shared(&self) -> Option<Rc<Vec<u8>>> {
         self.miniport.receives.frames.borrow_mut().pop_front()
     }
 

@@ -48,20 +48,32 @@ pub(super) fn net_buffer(
     }
 }
 
-/// The data of a NET_BUFFER, whose members must agree with each other.
-pub(super) fn data(k: &Kernel, buffer: &NET_BUFFER) -> Vec<u8> {
+/// Shows `look` each piece of the data of a NET_BUFFER, whose members must agree with each other.
+fn each_piece(k: &Kernel, buffer: &NET_BUFFER, mut look: impl FnMut(&[u8])) {
     let (mut mdl, mut offset) = (buffer.CurrentMdl, buffer.CurrentMdlOffset);
     let agree = seek(k, buffer.MdlChain, buffer.DataOffset) == seek(k, mdl, offset);
     require(k, agree, "a NET_BUFFER's DataOffset and CurrentMdlOffset disagree");
-    let mut bytes = Vec::new();
-    while let missing @ 1.. = buffer.DataLength as usize - bytes.len() {
+    let mut missing = buffer.DataLength as usize;
+    while missing > 0 {
         require(k, !mdl.is_null(), "a NET_BUFFER is longer than its MDLs");
         let header = k.read(mdl);
         let length = (header.ByteCount.saturating_sub(offset) as usize).min(missing);
-        bytes.extend(k.read_bytes(header.virtual_address().wrapping_add(offset as usize), length));
+        k.with_bytes(header.virtual_address().wrapping_add(offset as usize), length, &mut look);
+        missing -= length;
         (mdl, offset) = (header.Next, offset.saturating_sub(header.ByteCount));
     }
+}
+
+pub(super) fn data(k: &Kernel, buffer: &NET_BUFFER) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    each_piece(k, buffer, |piece| bytes.extend_from_slice(piece));
     bytes
+}
+
+pub(super) fn holds(k: &Kernel, buffer: &NET_BUFFER, bytes: &[u8]) -> bool {
+    let mut rest = Some(bytes);
+    each_piece(k, buffer, |piece| rest = rest.and_then(|rest| rest.strip_prefix(piece)));
+    rest.is_some_and(<[u8]>::is_empty)
 }
 
 /// The lists of a chain, which must not be empty or lead back into itself.

@@ -12,7 +12,7 @@ use ribs_wdk_abi::constants;
 use super::{
     abi::*,
     at_any_irql, broken,
-    buffers::{chain, data, link},
+    buffers::{chain, data, holds, link},
     check_dispatch_flag,
     miniport::{Miniport, State},
     require, send,
@@ -31,13 +31,15 @@ const BACKLOG: usize = 8192;
 /// The longest that an application keeps a list unless it is told to, in microseconds.
 const LATEST_RETURN: usize = 500;
 
+type Frame = Rc<Vec<u8>>;
+
 #[derive(Default)]
 pub(super) struct Receives {
-    pub frames: RefCell<VecDeque<Vec<u8>>>,
+    pub frames: RefCell<VecDeque<Frame>>,
     /// Lists are kept, as by a slow application, until this is cleared.
     pub holding: Cell<bool>,
     /// Each with what it held when it was indicated, and where that was.
-    lent: RefCell<Vec<(*mut NET_BUFFER_LIST, Vec<u8>, Origin)>>,
+    lent: RefCell<Vec<(*mut NET_BUFFER_LIST, Frame, Origin)>>,
 }
 
 impl Receives {
@@ -59,7 +61,7 @@ impl Receives {
         let mut lists = Vec::new();
         for (list, indicated, origin) in self.lent.take() {
             k.unpin(list.addr());
-            if frame(k, list) != indicated {
+            if !holds(k, &buffer(k, list), &indicated) {
                 k.cite("indicated at", &origin);
                 broken(k, "a receive changed before NDIS returned it");
             }
@@ -79,10 +81,10 @@ impl Receives {
     }
 }
 
-fn frame(k: &Kernel, list: *mut NET_BUFFER_LIST) -> Vec<u8> {
+fn buffer(k: &Kernel, list: *mut NET_BUFFER_LIST) -> NET_BUFFER {
     let buffer = k.read(k.read(list).FirstNetBuffer);
     require(k, buffer.Next.is_null(), "a received NET_BUFFER_LIST has more than one NET_BUFFER");
-    data(k, &buffer)
+    buffer
 }
 
 fn NdisMIndicateReceiveNetBufferLists(
@@ -108,7 +110,7 @@ fn NdisMIndicateReceiveNetBufferLists(
         require(k, k.read(list).SourceHandle == handle, "a receive has a wrong SourceHandle");
         let owned = receives.lent.borrow().iter().all(|&(lent, ..)| lent != list);
         require(k, owned, "a receive was indicated again before NDIS returned it");
-        let bytes = frame(k, list);
+        let bytes = Rc::new(data(k, &buffer(k, list)));
         if flags & NDIS_RECEIVE_FLAGS_RESOURCES == 0 {
             k.pin(list.addr(), "a receive that NDIS has not returned");
             receives.lent.borrow_mut().push((list, bytes.clone(), origin.clone()));

@@ -13,7 +13,7 @@ use ribs_wdk_abi::constants;
 use super::{
     abi::*,
     at_any_irql, broken,
-    buffers::{chain, data, link, net_buffer},
+    buffers::{chain, holds, link, net_buffer},
     check_dispatch_flag,
     miniport::{Miniport, State},
     power::Supply,
@@ -30,6 +30,7 @@ constants! {
 pub(super) const EXPORTS: &[Export] = exports![NdisMSendNetBufferListsComplete];
 
 const KIND: &str = "part of a send";
+const UNUSED: u8 = 0xa5;
 const ETHERNET_HEADER: usize = 14;
 /// Driver Verifier allows this between completions (NdisTimedDataHang), and 30 s for each send.
 const COMPLETION_LIMIT: Duration = Duration::from_secs(22);
@@ -261,17 +262,21 @@ impl Frame {
     /// the first of several MDLs, and with the last MDL longer than the data.
     fn new(k: &Kernel, bytes: Vec<u8>, count: usize, head: usize, Next: *mut NET_BUFFER) -> Self {
         let (before, after) = (k.random(0..64), k.random(0..16));
-        let padded = [&vec![0xa5; before][..], &bytes, &vec![0xa5; after]].concat();
+        let (start, end) = (before, before + bytes.len());
         let first_cut = before + head;
         let share = bytes.len().saturating_sub(head).div_ceil(count.max(2) - 1).max(1);
-        let cuts = (first_cut..before + bytes.len()).step_by(share).take(count.saturating_sub(1));
-        let bounds: Vec<_> = [0].into_iter().chain(cuts).chain([padded.len()]).collect();
+        let cuts = (first_cut..end).step_by(share).take(count.saturating_sub(1));
+        let bounds: Vec<_> = [0].into_iter().chain(cuts).chain([end + after]).collect();
 
         let mut first = ptr::null_mut();
         let mut pieces = Vec::new();
-        for piece in bounds.windows(2).rev().map(|bounds| &padded[bounds[0]..bounds[1]]) {
-            let memory = k.allocate(KIND, piece.len(), ImageId::KERNEL);
-            k.write_bytes(memory, piece);
+        for piece in bounds.windows(2).rev().map(|bounds| bounds[0]..bounds[1]) {
+            let memory = k.allocate_filled(KIND, piece.len(), UNUSED);
+            let data = piece.start.max(start)..piece.end.min(end);
+            k.write_bytes(
+                memory.wrapping_add(data.start - piece.start),
+                &bytes[data.start - start..data.end - start],
+            );
             let mdl = k.allocate_mdl(memory, piece.len() as u32, ImageId::KERNEL);
             k.update(mdl, |mdl| mdl.Next = first);
             first = mdl;
@@ -286,7 +291,7 @@ impl Frame {
 
     fn free(self, k: &Kernel) {
         let buffer = NET_BUFFER { MiniportReserved: [0; 4], ..k.read(self.buffer) };
-        let intact = buffer == self.original && data(k, &buffer) == self.bytes;
+        let intact = buffer == self.original && holds(k, &buffer, &self.bytes);
         require(k, intact, "a miniport changed a NET_BUFFER that it was sending");
         for (mdl, memory) in self.pieces {
             k.free_mdl(mdl);

@@ -9,6 +9,10 @@ use crate::ip::{ALL_HOSTS, group_mac, reported_changes};
 
 /// The most sends that the adapter is given to hold. Further frames wait in the device's queue.
 const WINDOW: usize = 512;
+/// The same in bytes, so that what is on its way stays in the host's caches.
+const WINDOW_BYTES: usize = 1 << 20;
+/// Sends of so many bytes are a load.
+const BUSY_BYTES: usize = 32 << 10;
 /// The longest chain, so that one direction does not keep the other waiting.
 pub const CHAIN: usize = 32;
 /// More than any MTU and its Ethernet header.
@@ -17,7 +21,8 @@ pub const BUFFER: usize = 1 << 17;
 pub struct Bridge {
     pub tap: Tap,
     buffer: Vec<u8>,
-    sends: Vec<Sent>,
+    /// With their sizes.
+    sends: Vec<(Sent, usize)>,
     /// A TAP device does not pass on its multicast list, so the host's reports have to tell.
     groups: BTreeSet<IpAddr>,
     is_connected: bool,
@@ -29,14 +34,24 @@ impl Bridge {
         Self { tap, buffer, sends: Vec::new(), groups, is_connected: false }
     }
 
+    fn bytes(&self) -> usize {
+        self.sends.iter().map(|(_, size)| size).sum()
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.bytes() >= BUSY_BYTES
+    }
+
     pub fn has_room(&self) -> bool {
-        self.sends.len() + CHAIN <= WINDOW
+        self.sends.len() + CHAIN <= WINDOW && self.bytes() < WINDOW_BYTES
     }
 
     /// Gives the adapter a chain of what the host has sent.
     pub fn send(&mut self, adapter: Option<&Adapter>) -> io::Result<()> {
         let (mut packets, mut groups_changed) = (Vec::new(), false);
+        let (mut sizes, room) = (Vec::new(), WINDOW_BYTES.saturating_sub(self.bytes()));
         while packets.len() < CHAIN
+            && sizes.iter().sum::<usize>() < room
             && let Some(length) = self.tap.read(&mut self.buffer)?
         {
             let frame = &self.buffer[..length];
@@ -44,27 +59,28 @@ impl Bridge {
                 groups_changed |=
                     if has_joined { self.groups.insert(group) } else { self.groups.remove(&group) };
             }
+            sizes.push(length);
             packets.push(Packet { frames: vec![frame.into()], pieces: Some(1) });
         }
         if let Some(adapter) = adapter {
             if groups_changed {
                 self.list_groups(adapter);
             }
-            self.sends.extend(adapter.send(packets));
+            self.sends.extend(adapter.send(packets).into_iter().zip(sizes));
         }
         Ok(())
     }
 
     /// Gives the host what the adapter has received, and the state of its link.
     pub fn receive(&mut self, adapter: Option<&Adapter>) -> io::Result<()> {
-        self.sends.retain(|send| send.status().is_none());
+        self.sends.retain(|(send, _)| send.status().is_none());
         let adapter = adapter.filter(|it| it.link().connected);
         if self.is_connected != adapter.is_some() {
             self.is_connected = adapter.is_some();
             self.tap.set_carrier(self.is_connected)?;
             adapter.into_iter().for_each(|adapter| self.list_groups(adapter));
         }
-        while let Some(frame) = adapter.and_then(Adapter::receive) {
+        while let Some(frame) = adapter.and_then(Adapter::receive_shared) {
             self.tap.write(&frame)?;
         }
         Ok(())

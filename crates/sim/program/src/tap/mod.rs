@@ -26,6 +26,9 @@ use crate::{
     demo::{MACHINES, connected_adapter},
 };
 
+/// Under load the clock moves in such steps, so that each handles many packets.
+const BUSY_STEP: Duration = Duration::from_micros(250);
+
 #[derive(Args)]
 pub(crate) struct Arguments {
     #[command(flatten)]
@@ -149,7 +152,10 @@ impl Surroundings for Bridged {
     }
 
     fn deadline(&self) -> Option<Duration> {
-        self.world.deadline()
+        let (due, now) = (self.world.deadline()?, self.world.clock.now());
+        let is_busy = self.bridges.iter().any(|(.., bridge)| bridge.is_busy());
+        let step = Duration::from_nanos_u128(due.as_nanos().next_multiple_of(BUSY_STEP.as_nanos()));
+        Some(if is_busy && due > now { step } else { due })
     }
 
     fn advance(&mut self) -> Result<()> {
