@@ -8,10 +8,12 @@
 
 extern crate alloc;
 
+mod batch;
 mod complaints;
 mod connected;
 mod connector;
 mod control;
+mod line;
 mod miniport;
 mod multicast;
 mod port;

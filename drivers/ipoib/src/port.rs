@@ -8,9 +8,9 @@ use core::{
 };
 
 use ibbus::upper::{ConnectionEvent, Group, Handler, Incoming, Path};
-use ribs_ipoib::ConnectionId;
+use ribs_ipoib::{ConnectionId, Moderation};
 use ribs_ndis::{Adapter, Chain, Completed, ReceiveList, SendList};
-use ribs_wdm::{Dispatch, Dpc, Event, Next, Passive, Result, SpinLock, shared};
+use ribs_wdm::{Dispatch, Dpc, Event, Next, Passive, Result, SpinLock, shared, time};
 use triomphe::Arc;
 
 use crate::{
@@ -18,8 +18,11 @@ use crate::{
     state::{Polled, State},
 };
 
-/// Batches of completions in one DPC. The adapter's thread takes over from there.
-const BATCHES_AT_ONCE: usize = 8;
+/// Completions in one DPC. The adapter's thread takes over from there.
+const COMPLETIONS_AT_ONCE: usize = 256;
+/// How often one DPC waits for more. With the work between them, that stays near the 100 µs that
+/// Microsoft allows a DPC.
+const WAITS_AT_ONCE: u32 = 18;
 
 pub struct Port {
     adapter: Adapter,
@@ -158,18 +161,19 @@ impl Port {
     /// Works through the CQ and arms it. Only one processor does so at a time, which keeps frames
     /// in order; `resuming` is for the thread to which that duty was handed.
     pub fn poll(&self, dispatch: &Dispatch, resuming: bool) {
-        for batch in 0..BATCHES_AT_ONCE {
+        let (mut on_duty, mut handled, mut waited) = (resuming, 0, 0);
+        while handled < COMPLETIONS_AT_ONCE {
             let polled = self.with(|state, done| {
                 if mem::take(&mut state.unblocked) {
                     state.transmit(done);
                 }
-                if mem::replace(&mut state.polling, true) && batch == 0 && !resuming {
+                if mem::replace(&mut state.polling, true) && !on_duty {
                     return None;
                 }
-                let polled = state.poll(done);
+                let polled = state.poll(waited < WAITS_AT_ONCE, done);
                 state.polling = polled.is_some();
                 match &polled {
-                    Some(Polled { frames, scarce }) if !frames.is_empty() => {
+                    Some(Polled { frames, scarce, .. }) if !frames.is_empty() => {
                         let kept = if *scarce { 0 } else { frames.len() };
                         self.busy.fetch_add(1 + kept, Ordering::Relaxed);
                     }
@@ -177,14 +181,21 @@ impl Port {
                 }
                 polled
             });
-            match polled.flatten() {
-                None => return,
-                Some(Polled { frames, .. }) if frames.is_empty() => continue,
-                Some(Polled { frames, scarce: false }) => self.adapter.indicate(dispatch, frames),
-                Some(Polled { mut frames, scarce: true }) => {
-                    self.adapter.lend(dispatch, &mut frames);
-                    self.with(|state, _| state.take_back(frames));
-                }
+            let Some(Polled { mut frames, scarce, completions, waits }) = polled.flatten() else {
+                return;
+            };
+            (on_duty, handled) = (true, handled + completions.max(1));
+            if waits {
+                waited += 1;
+                time::stall(Moderation::WAIT.subsec_micros());
+            }
+            if frames.is_empty() {
+                continue;
+            } else if scarce {
+                self.adapter.lend(dispatch, &mut frames);
+                self.with(|state, _| state.take_back(frames));
+            } else {
+                self.adapter.indicate(dispatch, frames);
             }
             self.release(1);
         }

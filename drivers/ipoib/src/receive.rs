@@ -7,7 +7,7 @@ use core::slice;
 
 use ibbus::verbs::{Completion, DmaBuffer, GRH_SIZE, Hca, Receive, ReceiveQueue, Segment};
 use ribs_ipoib::{Dropped, FRAME_OFFSET, Interface, Sender};
-use ribs_ndis::{Adapter, Chain, ListPool, ReceiveList, Traffic};
+use ribs_ndis::{Adapter, Chain, ListPool, ReceiveList, Tally, Traffic};
 use ribs_wdm::{NtStatus, Passive, Result};
 
 use crate::{
@@ -46,6 +46,27 @@ pub struct Delivery<'a> {
     /// Whether the host takes frames.
     pub running: bool,
     pub frames: Chain<ReceiveList>,
+}
+
+impl Delivery<'_> {
+    /// Makes a frame of any packet, and counts it. Gives its size if it is for the host.
+    #[cold]
+    fn convert(&mut self, packet: &mut [u8], sender: Sender) -> Option<usize> {
+        match self.interface.inbound(packet, sender) {
+            Ok(frame) if self.running => {
+                self.traffic.count(Tally::new(frame.destination.0, frame.size));
+                return Some(frame.size);
+            }
+            Err(Dropped::Ignored) => {}
+            Err(Dropped::Malformed) => self.traffic.errors += 1,
+            Err(Dropped::NoMemory) => {
+                self.traffic.discards += 1;
+                self.complaints.add(Subject::Neighbour, ibbus::Status::NO_MEMORY);
+            }
+            _ => self.traffic.discards += 1,
+        }
+        None
+    }
 }
 
 struct Buffer {
@@ -131,7 +152,7 @@ impl Receiver {
     }
 
     /// Delivers the frame of a successful completion, if it is for the host.
-    #[inline]
+    #[inline(always)]
     pub fn arrived(&mut self, completion: &Completion, sender: Sender, to: &mut Delivery<'_>) {
         let Some(buffer) = self.buffers.get_mut(completion.id as usize) else { return };
         let Some(mut list) = buffer.list.take() else { return };
@@ -139,21 +160,18 @@ impl Receiver {
         let size = self.skipped + completion.length.min(buffer.segment.length) as usize;
         // SAFETY: the HCA has finished with the buffer, and the host does not have it yet.
         let packet = unsafe { slice::from_raw_parts_mut(buffer.memory, size) };
-        match to.interface.inbound(packet, sender) {
-            Ok(frame) if to.running => {
-                to.traffic.count(frame.destination.0, frame.size);
-                list.set_size(frame.size);
-                return to.frames.push(list);
+        let size = match to.running.then(|| to.interface.plain_inbound(packet, sender)).flatten() {
+            Some(size) => {
+                to.traffic.count(Tally::unicast(1, size));
+                size
             }
-            Err(Dropped::Ignored) => {}
-            Err(Dropped::Malformed) => to.traffic.errors += 1,
-            Err(Dropped::NoMemory) => {
-                to.traffic.discards += 1;
-                to.complaints.add(Subject::Neighbour, ibbus::Status::NO_MEMORY);
-            }
-            _ => to.traffic.discards += 1,
-        }
-        self.idle.push(list);
+            None => match to.convert(packet, sender) {
+                Some(size) => size,
+                None => return self.idle.push(list),
+            },
+        };
+        list.set_size(size);
+        to.frames.push(list);
     }
 
     /// Takes back the buffer of a completion that brought nothing.

@@ -4,19 +4,21 @@
 
 #![expect(unsafe_code, reason = "the HCA reads the slots' memory")]
 
-use alloc::{collections::VecDeque, vec::Vec};
-use core::{mem, ops::Range, task::Poll};
+use alloc::vec::Vec;
+use core::{hint, mem, ops::Range, ptr, task::Poll};
 
-use ibbus::verbs::{Datagram, DmaBuffer, Hca, Operation, SendFlags, SendQueue, SendRequest};
+use ibbus::verbs::{DmaBuffer, Hca, Operation, SendFlags, SendQueue, SendRequest};
 use ribs_ipoib::{Fragmenter, Interface, Outbound, Payload, Route, Target};
-use ribs_ndis::Frame;
+use ribs_ndis::{Chain, Frame, Run, SendList, Tally};
 use ribs_wdm::{Passive, time};
 use ribs_wire::ipoib::{Arp, LinkAddress, ether_type};
 use zerocopy::IntoBytes;
 
 use crate::{
+    batch::Batch,
+    line::{END, Line},
     settings::Sizes,
-    slot::{Area, ETHERNET, Failure, HEADER, Slot},
+    slot::{Area, Cargo, ETHERNET, Failure, HEADER, Slot},
 };
 
 /// The number of the datagram QP's queue. A connection's is one more than its place.
@@ -33,6 +35,13 @@ pub fn queue_of(place: usize) -> u16 {
 /// The place of the connection that has a queue.
 pub fn place_of(queue: u16) -> usize {
     usize::from(queue) - 1
+}
+
+fn queue_for(route: Route<'_>) -> u16 {
+    match route {
+        Route::Datagram(_) => DATAGRAMS,
+        Route::Connection(id) => queue_of(id.place()),
+    }
 }
 
 /// How far a send has come.
@@ -74,13 +83,12 @@ enum Congestion {
 }
 
 struct Queue {
-    /// Oldest first.
-    slots: VecDeque<u16>,
-    /// How many of them are the HCA's.
-    posted: usize,
+    /// The slots that are the HCA's, and those that follow them.
+    posted: Line,
+    fresh: Line,
     depth: usize,
     max_segments: usize,
-    /// How many of those were posted before the last look for stalls.
+    /// How many slots were posted before the last look for stalls.
     overdue: usize,
     /// Its pace at that look.
     last_pace: Pace,
@@ -91,7 +99,7 @@ struct Queue {
 pub struct Ring {
     slots: Vec<Slot>,
     /// The first is the next to be filled.
-    free: VecDeque<u16>,
+    free: Line,
     queues: Vec<Queue>,
     /// The queues that have slots to post.
     filled: Vec<u16>,
@@ -103,8 +111,8 @@ pub struct Ring {
     spares: Vec<Area>,
     /// What the areas are parts of.
     memory: Vec<DmaBuffer>,
-    /// Empty between posts.
-    datagrams: Vec<Datagram<'static>>,
+    /// Empty once every filled queue has been posted.
+    datagrams: Batch,
     requests: Vec<SendRequest<'static>>,
 }
 
@@ -118,17 +126,22 @@ fn with_room<T>(count: usize) -> ibbus::Result<Vec<T>> {
 }
 
 impl Queue {
-    fn new(depth: u32, max_segments: u32) -> ibbus::Result<Self> {
+    fn new(depth: u32, max_segments: u32) -> Self {
         let (depth, max_segments) = (depth as usize, max_segments as usize);
-        Ok(Self {
-            slots: with_room(depth)?.into(),
-            posted: 0,
+        Self {
+            posted: Line::EMPTY,
+            fresh: Line::EMPTY,
             depth,
             max_segments,
             overdue: 0,
             last_pace: Pace::Moving,
             pace: Pace::Moving,
-        })
+        }
+    }
+
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.posted.len() + self.fresh.len() == self.depth
     }
 }
 
@@ -143,7 +156,7 @@ impl Ring {
         let (depth, connections) = (sizes.datagram.sends as usize, usize::from(sizes.connections));
         let mut this = Self {
             slots: with_room(depth)?,
-            free: with_room(depth)?.into(),
+            free: Line::EMPTY,
             queues: with_room(1 + connections)?,
             filled: with_room(1 + connections)?,
             awaiting_mapping: false,
@@ -152,12 +165,12 @@ impl Ring {
             fragmenter: Fragmenter::new(time::now().subsec_nanos()),
             spares: with_room(SPARES)?,
             memory: with_room(1 + SPARES)?,
-            datagrams: with_room(depth)?,
+            datagrams: Batch::new(depth)?,
             requests: with_room(sizes.opened.sends as usize)?,
         };
-        this.queues.push(Queue::new(sizes.datagram.sends, sizes.datagram.send_segments)?);
+        this.queues.push(Queue::new(sizes.datagram.sends, sizes.datagram.send_segments));
         for _ in 0..connections {
-            this.queues.push(Queue::new(sizes.opened.sends, sizes.opened.send_segments)?);
+            this.queues.push(Queue::new(sizes.opened.sends, sizes.opened.send_segments));
         }
         for _ in 0..SPARES {
             let buffer = hca.alloc_dma(passive, this.largest)?;
@@ -176,10 +189,16 @@ impl Ring {
                 mapping,
                 segments,
             )?);
-            this.free.push_back(index as u16);
         }
+        this.free = Line::of(&mut this.slots);
         this.memory.push(small);
         Ok(this)
+    }
+
+    /// For the datagrams that are added from now on.
+    #[inline]
+    pub fn set_qkey(&mut self, qkey: u32) {
+        self.datagrams.qkey = qkey;
     }
 
     #[inline]
@@ -190,7 +209,8 @@ impl Ring {
     /// The last slot to enter a queue, unless it has been retired.
     #[inline]
     pub fn newest(&mut self, queue: u16) -> Option<&mut Slot> {
-        self.slots.get_mut(usize::from(*self.queues.get(usize::from(queue))?.slots.back()?))
+        let Queue { posted, fresh, .. } = self.queues.get(usize::from(queue))?;
+        if fresh.is_empty() { posted } else { fresh }.last(&mut self.slots)
     }
 
     /// Whether the HCA has sat on a packet of this queue since the last call, or the queue was stuck
@@ -199,7 +219,7 @@ impl Ring {
         let queue = self.queues.get_mut(usize::from(queue));
         queue.is_some_and(|it| {
             let paces = [mem::replace(&mut it.last_pace, it.pace), it.pace];
-            mem::replace(&mut it.overdue, it.posted) > 0 || paces == [Pace::Stuck; 2]
+            mem::replace(&mut it.overdue, it.posted.len()) > 0 || paces == [Pace::Stuck; 2]
         })
     }
 
@@ -229,7 +249,7 @@ impl Ring {
     /// whether to look again.
     pub fn look_for_congestion(&mut self) -> bool {
         self.congestion = Congestion::None;
-        for queue in self.queues.iter_mut().skip(1).filter(|it| it.slots.len() == it.depth) {
+        for queue in self.queues.iter_mut().skip(1).filter(|it| it.is_full()) {
             if queue.pace == Pace::Moving {
                 (queue.pace, self.congestion) = (Pace::Suspect, Congestion::Watched);
             } else {
@@ -241,6 +261,50 @@ impl Ring {
 
     pub fn is_stuck(&self, queue: u16) -> bool {
         self.queues.get(usize::from(queue)).is_some_and(|queue| queue.pace == Pace::Stuck)
+    }
+
+    /// Adds the sends at the front of `backlog` for as long as each is one plain datagram that can be
+    /// sent from where it lies. The next may have been mapped, so [push](Self::push) it next.
+    #[inline(never)]
+    pub fn push_plain(
+        &mut self,
+        backlog: &mut Chain<SendList>,
+        interface: &mut Interface,
+        key: u32,
+    ) {
+        // This queue has a place for every slot.
+        let Some(queue) = self.queues.get_mut(usize::from(DATAGRAMS)) else { return };
+        let (limit, awaiting_mapping) = (queue.max_segments, &mut self.awaiting_mapping);
+        let (mut run, mut bytes) = (Run::new(backlog), 0);
+        let mut fill = |slot: &mut Slot, id, frame: Frame<'_>| {
+            let size = Some(frame.size()).filter(|&size| size > SMALL - HEADER + ETHERNET)?;
+            let (head, (mdl, offset)) = frame.head()?;
+            let (target, kind) = interface.plain_outbound(head, size)?;
+            // SAFETY: the send is completed once the slot is retired, or after `unmap_next`. The batch
+            // has room for every slot, and a slot in a queue is left alone.
+            unsafe {
+                match slot.map((mdl, offset + ETHERNET), size - ETHERNET) {
+                    Poll::Ready(true) => {
+                        self.datagrams.push(id, slot.refer(kind, key, limit)?, target)
+                    }
+                    mapped => {
+                        *awaiting_mapping = mapped.is_pending();
+                        return None;
+                    }
+                }
+            }
+            bytes += size;
+            Some(())
+        };
+        let count = self.free.move_while(&mut queue.fresh, &mut self.slots, |slot, id| {
+            run.extend(|frame| fill(slot, id, frame)).is_some()
+        });
+        let Some(last) = queue.fresh.last(&mut self.slots).filter(|_| count > 0) else { return };
+        let (frames, sends) = (Some(Tally::unicast(count, bytes)), run.end());
+        last.cargo = Some(Cargo { frames, sends, ..Cargo::default() });
+        if count == queue.fresh.len() {
+            self.filled.push(DATAGRAMS);
+        }
     }
 
     /// Adds a packet for `frame`, or for the rest of it. There must be room. After [`Step::Wait`],
@@ -260,16 +324,13 @@ impl Ring {
         let gather = |offset, to: &mut [u8]| frame.copy(offset, to);
         let view = ribs_ipoib::Frame::new(frame.run(0).unwrap_or_default(), frame.size(), &gather);
         let outbound = interface.outbound(&view, time::now).map_err(Failure::Dropped)?;
-        let number = match outbound.route {
-            Route::Datagram(_) => DATAGRAMS,
-            Route::Connection(id) => queue_of(id.place()),
-        };
+        let number = queue_for(outbound.route);
         // A send is completed with its last packet, which must not overtake those of another queue.
         if progress.queue.is_some_and(|last| last != number && self.newest(last).is_some()) {
             return Ok(Step::Wait);
         }
         let queue = self.queues.get(usize::from(number)).ok_or(Failure::Unreadable)?;
-        if queue.slots.len() == queue.depth {
+        if queue.is_full() {
             if queue.pace == Pace::Stuck {
                 return Ok(Step::Blocked(number));
             } else if number != DATAGRAMS && self.congestion == Congestion::None {
@@ -280,7 +341,12 @@ impl Ring {
         let slot = next_slot(&mut self.slots, &self.free)?;
         let referred = match outbound.payload {
             Payload::Packet if HEADER + size > SMALL && progress.fragmented == 0 => {
-                slot.refer(frame, outbound.kind, key, queue.max_segments)
+                // SAFETY: the send is completed once the slot is retired, or after `unmap_next`.
+                let mapped = frame.locate(ETHERNET).map(|start| unsafe { slot.map(start, size) });
+                // SAFETY: it is mapped.
+                let mut refer =
+                    || unsafe { slot.refer(outbound.kind, key, queue.max_segments) }.is_some();
+                mapped.unwrap_or(Poll::Ready(false)).map(|mapped| mapped && refer())
             }
             _ => Poll::Ready(false),
         };
@@ -293,12 +359,8 @@ impl Ring {
             }
         };
         if !matches!(step, Step::Wait) {
-            let slot = self.enter(number)?;
-            if let Route::Datagram(target) = outbound.route {
-                slot.target = *target;
-            }
-            slot.frame =
-                matches!(step, Step::Whole).then_some((outbound.destination, frame.size()));
+            self.enter(outbound.route)?.cargo().frames = matches!(step, Step::Whole)
+                .then(|| Tally::new(outbound.destination.0, frame.size()));
             progress.queue = Some(number);
         }
         Ok(step)
@@ -347,22 +409,27 @@ impl Ring {
             }
             Ok(size)
         })?;
-        slot.spare = self.spares.pop_if(|_| spare);
+        slot.cargo().spare = self.spares.pop_if(|_| spare);
         Ok(step)
     }
 
-    /// Moves the next slot, which has been filled, to the end of a queue.
+    /// Moves the next slot, which has been filled, to the end of a route's queue.
     #[inline]
-    fn enter(&mut self, number: u16) -> Result<&mut Slot, Failure> {
+    fn enter(&mut self, route: Route<'_>) -> Result<&mut Slot, Failure> {
+        let number = queue_for(route);
         let queue = self.queues.get_mut(usize::from(number)).ok_or(Failure::Unreadable)?;
-        let index = self.free.pop_front().ok_or(Failure::Unreadable)?;
-        if queue.posted == queue.slots.len() {
+        if queue.fresh.is_empty() {
             self.filled.push(number);
         }
-        queue.slots.push_back(index);
-        let slot = self.slots.get_mut(usize::from(index)).ok_or(Failure::Unreadable)?;
-        slot.queue = Some(number);
-        Ok(slot)
+        let mut is_first = true;
+        self.free.move_while(&mut queue.fresh, &mut self.slots, |slot, id| {
+            if let (true, Route::Datagram(target)) = (is_first, route) {
+                // SAFETY: the batch has room for every slot, and a slot in a queue is left alone.
+                unsafe { self.datagrams.push(id, slot.segments(), target) };
+            }
+            mem::take(&mut is_first)
+        });
+        queue.fresh.last(&mut self.slots).ok_or(Failure::Unreadable)
     }
 
     /// Adds a datagram that stands for no frame. There must be room.
@@ -376,7 +443,7 @@ impl Ring {
         slot.compose(slot.small, key, ether_type::ARP, |to| {
             arp.write_to_prefix(to).map(|()| size_of_val(arp)).or(Err(Failure::TooLong))
         })?;
-        self.enter(DATAGRAMS).map(|slot| slot.target = *target)
+        self.enter(Route::Datagram(target)).map(drop)
     }
 
     /// Undoes a late mapping for a frame that will not be sent after all.
@@ -392,62 +459,68 @@ impl Ring {
         self.filled.pop()
     }
 
-    /// Posts a queue's new slots with one doorbell, and asks to hear of the last. They count as
-    /// posted even if this fails.
+    /// Counts a queue's new slots as posted, and notes that the last will be heard of.
     #[inline]
-    pub fn post(&mut self, number: u16, to: Option<&mut SendQueue>, qkey: u32) -> ibbus::Result {
-        let queue = self.queues.get_mut(usize::from(number)).ok_or(ibbus::Status::LOST)?;
-        let first = mem::replace(&mut queue.posted, queue.slots.len());
-        let to = to.ok_or(ibbus::Status::LOST)?;
-        let fresh = queue.slots.range(first..).filter_map(|&index| {
-            // SAFETY: the slots stay as they are until the batch is cleared, below.
-            let slot = unsafe { &*core::ptr::from_ref(self.slots.get(usize::from(index))?) };
-            Some((u64::from(index), slot))
-        });
-        let flags = SendFlags::empty();
-        let posted = if number == DATAGRAMS {
-            self.datagrams.extend(fresh.map(|(id, slot)| {
-                let (segments, Target { address, qpn }) = (slot.segments().into(), &slot.target);
-                Datagram { id, segments, address, qpn: *qpn, qkey, flags, immediate: 0 }
-            }));
-            self.datagrams.last_mut().into_iter().for_each(|it| it.flags = SendFlags::SIGNALED);
-            // SAFETY: a slot keeps its memory and its mapping until it is retired.
-            unsafe { to.post_datagrams(&self.datagrams) }
-        } else {
-            self.requests.extend(fresh.map(|(id, slot)| SendRequest {
-                flags,
-                ..SendRequest::new(id, Operation::SEND, slot.segments())
-            }));
-            self.requests.last_mut().into_iter().for_each(|it| it.flags = SendFlags::SIGNALED);
-            // SAFETY: as above.
-            unsafe { to.post(&self.requests) }
-        };
-        self.datagrams.clear();
+    fn hand_over(&mut self, number: u16) {
+        let Some(queue) = self.queues.get_mut(usize::from(number)) else { return };
+        let fresh = mem::replace(&mut queue.fresh, Line::EMPTY);
+        fresh.last(&mut self.slots).into_iter().for_each(|slot| slot.cargo().queue = Some(number));
+        queue.posted.append(fresh, &mut self.slots);
+    }
+
+    /// Posts the new datagrams with one doorbell. They count as posted even if this fails.
+    #[inline]
+    pub fn post_datagrams(&mut self, to: &mut SendQueue) -> ibbus::Result {
+        self.hand_over(DATAGRAMS);
+        // SAFETY: a slot keeps its memory and its mapping until it is retired.
+        unsafe { self.datagrams.post(to) }
+    }
+
+    /// The same for a connection's queue.
+    pub fn post(&mut self, number: u16, to: Option<&mut SendQueue>) -> ibbus::Result {
+        let queue = self.queues.get(usize::from(number)).ok_or(ibbus::Status::LOST)?;
+        self.requests.extend(queue.fresh.iter(&self.slots).map(|(id, slot)| {
+            // SAFETY: they stay as they are until the batch is cleared, below.
+            let segments = unsafe { &*ptr::from_ref(slot.segments()) };
+            SendRequest {
+                flags: SendFlags::empty(),
+                ..SendRequest::new(id as u64, Operation::SEND, segments)
+            }
+        }));
+        self.requests.last_mut().into_iter().for_each(|it| it.flags = SendFlags::SIGNALED);
+        self.hand_over(number);
+        // SAFETY: as in `post_datagrams`.
+        let status = to.map_or(ibbus::Status::LOST, |to| unsafe { to.post(&self.requests) }.status);
         self.requests.clear();
-        posted.status.ok()
+        status.ok()
     }
 
     /// The queue that holds the slot of a completion.
     #[inline]
     pub fn queue_holding(&self, id: u64) -> Option<u16> {
-        self.slots.get(id as usize)?.queue
+        self.slots.get(id as usize)?.cargo.as_ref()?.queue
     }
 
-    /// Frees a queue's oldest posted slot, for the caller to empty.
-    #[inline]
-    pub fn retire(&mut self, number: u16) -> Option<&mut Slot> {
-        let queue = self.queues.get_mut(usize::from(number))?;
-        queue.posted = queue.posted.checked_sub(1)?;
-        (queue.overdue, queue.pace) = (queue.overdue.saturating_sub(1), Pace::Moving);
-        let index = queue.slots.pop_front()?;
-        self.free.push_back(index);
-        let slot = self.slots.get_mut(usize::from(index))?;
-        if let Some(spare) = slot.spare.take() {
-            self.spares.push(spare);
+    /// Frees a queue's posted slots, up to the one with the `id` or else all, and has their cargo unloaded.
+    #[inline(always)]
+    pub fn retire(&mut self, number: u16, id: Option<u64>, mut unload: impl FnMut(Cargo)) {
+        let Some(queue) = self.queues.get_mut(usize::from(number)) else { return };
+        let kept = id.and_then(|id| self.slots.get(id as usize)).map_or(END, |slot| slot.next);
+        let count = queue.posted.move_while(&mut self.free, &mut self.slots, |slot, number| {
+            if number == kept {
+                return false;
+            }
+            slot.unmap();
+            if let Some(cargo) = slot.cargo.take_if(|_| true) {
+                hint::cold_path();
+                self.spares.extend(cargo.spare);
+                unload(cargo);
+            }
+            true
+        });
+        if count > 0 {
+            (queue.overdue, queue.pace) = (queue.overdue.saturating_sub(count), Pace::Moving);
         }
-        slot.queue = None;
-        slot.unmap();
-        Some(slot)
     }
 
     pub fn connection_queues(&self) -> Range<u16> {
@@ -456,6 +529,6 @@ impl Ring {
 }
 
 #[inline]
-fn next_slot<'a>(slots: &'a mut [Slot], free: &VecDeque<u16>) -> Result<&'a mut Slot, Failure> {
-    free.front().and_then(|&index| slots.get_mut(usize::from(index))).ok_or(Failure::Unreadable)
+fn next_slot<'a>(slots: &'a mut [Slot], free: &Line) -> Result<&'a mut Slot, Failure> {
+    free.first(slots).ok_or(Failure::Unreadable)
 }

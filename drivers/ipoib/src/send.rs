@@ -4,12 +4,12 @@ use alloc::vec::Vec;
 use core::{mem, task::Poll};
 
 use ribs_ipoib::{Dropped, Held, Interface};
-use ribs_ndis::{Chain, Completed, SendList, SendStatus, Traffic};
+use ribs_ndis::{Chain, Completed, SendList, SendStatus, Tally, Traffic};
 
 use crate::{
     connected::Connected,
     ring::{DATAGRAMS, Progress, Ring, Step, place_of},
-    slot::Failure,
+    slot::{Cargo, Failure},
     state::Queues,
 };
 
@@ -58,10 +58,13 @@ impl Sender {
         done: &mut Completed,
     ) -> ibbus::Result {
         let key = queues.pd.local_key();
+        self.ring.set_qkey(queues.qkey);
         if !self.blocked.is_empty() {
             self.unblock(|ring, queue| !ring.is_stuck(queue));
         }
-        while let Some(mut current) = self.current.take().or_else(|| self.start_next()) {
+        while let Some(mut current) =
+            self.current.take().or_else(|| self.start_next(interface, key))
+        {
             match self.advance(&mut current, interface, key) {
                 Poll::Pending => {
                     self.current = Some(current);
@@ -86,11 +89,11 @@ impl Sender {
         let mut outcome = Ok(());
         while let Some(queue) = self.ring.next_filled() {
             if queue == DATAGRAMS {
-                outcome = self.ring.post(queue, Some(&mut queues.sends), queues.qkey);
+                outcome = self.ring.post_datagrams(&mut queues.sends);
                 continue;
             }
             let wire = connected.as_mut().and_then(|it| it.wire(place_of(queue))?.as_mut());
-            if self.ring.post(queue, wire.map(|wire| &mut wire.sends), 0).is_err() {
+            if self.ring.post(queue, wire.map(|wire| &mut wire.sends)).is_err() {
                 interface.connections.close_at(place_of(queue));
             }
         }
@@ -115,14 +118,18 @@ impl Sender {
         }
     }
 
+    /// The next send that cannot go the short way.
     #[inline]
-    fn start_next(&mut self) -> Option<Current> {
+    fn start_next(&mut self, interface: &mut Interface, key: u32) -> Option<Current> {
+        if !self.backlog.is_empty() && self.ring.has_room() {
+            self.ring.push_plain(&mut self.backlog, interface, key);
+        }
         let list = self.backlog.next()?;
         Some(Current { list, progress: Progress::default(), status: SendStatus::Success })
     }
 
     /// Puts the rest of a send in the ring. Ready with the reason, if it is to be set aside.
-    #[inline]
+    #[inline(never)]
     fn advance(
         &mut self,
         current: &mut Current,
@@ -176,15 +183,15 @@ impl Sender {
     #[inline]
     fn finish(&mut self, Current { list, progress, status }: Current, done: &mut Completed) {
         match progress.queue.and_then(|queue| self.ring.newest(queue)) {
-            Some(slot) => slot.send = Some((list, status)),
-            None => done.push(list, status),
+            Some(slot) => slot.cargo().sends.push(list.end(status)),
+            None => done.push(list.end(status)),
         }
     }
 
     /// Discards a send that has no packet in the ring.
     pub fn refuse(&mut self, mut list: SendList, status: SendStatus, done: &mut Completed) {
         self.discard_rest(&mut list);
-        done.push(list, status);
+        done.push(list.end(status));
     }
 
     /// Has the sends that waited for a request routed again, before all others.
@@ -239,27 +246,21 @@ impl Sender {
     }
 
     /// The HCA has sent every packet of a queue up to the one with this `id`.
-    #[inline]
+    #[inline(never)]
     pub fn sent(&mut self, id: u64, done: &mut Completed) {
-        while let Some(slot) = self.ring.queue_holding(id).and_then(|queue| self.ring.retire(queue))
-        {
-            if let Some((destination, size)) = slot.frame.take() {
-                self.traffic.count(destination.0, size);
-            }
-            if let Some((list, status)) = slot.send.take() {
-                done.push(list, status);
-            }
-        }
+        let Some(queue) = self.ring.queue_holding(id) else { return };
+        self.ring.retire(queue, Some(id), |Cargo { frames, sends, .. }| {
+            frames.into_iter().for_each(|frames| self.traffic.count(frames));
+            done.append(sends);
+        });
     }
 
     /// Fails the packets of a QP that has been destroyed.
     pub fn reclaim(&mut self, queue: u16, done: &mut Completed) {
         self.ring.forgive(queue);
-        while let Some(slot) = self.ring.retire(queue) {
-            self.traffic.errors += u64::from(slot.frame.take().is_some());
-            if let Some((list, _)) = slot.send.take() {
-                done.push(list, SendStatus::Failure);
-            }
-        }
+        self.ring.retire(queue, None, |Cargo { frames, sends, .. }| {
+            self.traffic.errors += frames.map_or(0, Tally::frames);
+            sends.for_each(|send| done.push(send.with(SendStatus::Failure)));
+        });
     }
 }

@@ -8,10 +8,12 @@ use alloc::vec::Vec;
 use core::{mem, slice, task::Poll};
 
 use ibbus::verbs::{Direction, DmaBuffer, Mapping, Segment};
-use ribs_ipoib::{Dropped, Target};
-use ribs_ndis::{Frame, SendList, SendStatus};
-use ribs_wire::ipoib::{EthernetHeader, IpoibHeader, Mac};
+use ribs_ipoib::Dropped;
+use ribs_ndis::{Chain, Ended, Place, Tally};
+use ribs_wire::ipoib::{EthernetHeader, IpoibHeader};
 use zerocopy::{IntoBytes, big_endian::U16};
+
+use crate::line::END;
 
 pub const ETHERNET: usize = size_of::<EthernetHeader>();
 pub const HEADER: usize = size_of::<IpoibHeader>();
@@ -36,7 +38,8 @@ unsafe impl Send for Area {}
 impl Area {
     /// # Safety
     ///
-    /// The buffer has such a part and outlives the area, and only one slot at a time uses it.
+    /// The buffer has such a part and outlives the area, which is no smaller than a [`HEADER`], and only
+    /// one slot at a time uses it.
     pub unsafe fn of(buffer: &DmaBuffer, index: usize, size: usize) -> Self {
         let (start, offset) = (buffer.addresses(), index * size);
         Self {
@@ -47,19 +50,25 @@ impl Area {
     }
 }
 
-pub struct Slot {
-    /// The send queue that it is in.
+/// What is due when a slot is retired.
+#[derive(Default)]
+pub struct Cargo {
+    /// The slot's send queue, if it is the last of a post and so will be heard of.
     pub queue: Option<u16>,
-    /// Of a datagram.
-    pub target: Target,
+    /// A larger buffer than its own.
+    pub spare: Option<Area>,
+    /// The frames and the sends that are over.
+    pub frames: Option<Tally>,
+    pub sends: Chain<Ended>,
+}
+
+pub struct Slot {
+    /// In its [`Line`](crate::line::Line).
+    pub next: usize,
     /// Its own buffer.
     pub small: Area,
-    /// A larger one, while it needs it.
-    pub spare: Option<Area>,
-    /// The destination and size of the frame that this packet ends.
-    pub frame: Option<(Mac, usize)>,
-    /// The send that this packet ends.
-    pub send: Option<(SendList, SendStatus)>,
+    /// Of a run of plain datagrams, only the last has any.
+    pub cargo: Option<Cargo>,
     segments: Vec<Segment>,
     segment_count: usize,
     mapping: Mapping,
@@ -72,12 +81,9 @@ impl Slot {
         segments.try_reserve_exact(max_segments)?;
         segments.resize(max_segments, Segment::default());
         Ok(Self {
-            queue: None,
-            target: Target::default(),
+            next: END,
             small,
-            spare: None,
-            frame: None,
-            send: None,
+            cargo: None,
             segments,
             segment_count: 0,
             mapping,
@@ -88,6 +94,11 @@ impl Slot {
     #[inline]
     pub fn segments(&self) -> &[Segment] {
         self.segments.get(..self.segment_count).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn cargo(&mut self) -> &mut Cargo {
+        self.cargo.get_or_insert_default()
     }
 
     /// Makes `area` the packet: a header, then what `fill` writes and returns the size of. The slot
@@ -111,28 +122,36 @@ impl Slot {
         Ok(())
     }
 
-    /// Makes the packet refer to a frame's. Ready with false if it has to be copied.
-    #[inline]
-    pub fn refer(&mut self, frame: Frame<'_>, kind: U16, key: u32, limit: usize) -> Poll<bool> {
-        if !self.mapped {
-            let Some((mdl, offset)) = frame.locate(ETHERNET) else { return Poll::Ready(false) };
-            let (mdl, length) = (mdl.as_ptr().cast(), (frame.size() - ETHERNET) as u32);
-            // SAFETY: nothing is mapped, and the frame is not completed before `unmap`.
-            let mapped =
-                unsafe { self.mapping.map(mdl, offset as u32, length, Direction::TO_DEVICE) };
-            self.mapped = !matches!(mapped, Poll::Ready(Err(_)));
-            if mapped != Poll::Ready(Ok(())) {
-                return mapped.map(|_| false);
-            }
+    /// Maps the packet of a frame, unless that has been done. Ready with false if it has to be copied.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are in a frame that is not completed before [`Self::unmap`].
+    #[inline(always)]
+    pub unsafe fn map(&mut self, (mdl, offset): Place, length: usize) -> Poll<bool> {
+        if mem::replace(&mut self.mapped, true) {
+            return Poll::Ready(true);
         }
-        let pieces = self.segments.get_mut(1..).unwrap_or_default();
-        // SAFETY: the map has succeeded.
-        let count = 1 + unsafe { self.mapping.segments(key, pieces) };
-        let fits = count <= limit && self.compose(self.small, key, kind, |_| Ok(0)).is_ok();
-        if fits {
-            self.segment_count = count;
-        }
-        Poll::Ready(fits)
+        let (mdl, offset, length) = (mdl.as_ptr().cast(), offset as u32, length as u32);
+        // SAFETY: nothing is mapped, and the caller vouches for the bytes.
+        unsafe { self.mapping.map(mdl, offset, length, Direction::TO_DEVICE) }
+            .map(|mapped| mapped.inspect_err(|_| self.mapped = false).is_ok())
+    }
+
+    /// Makes the packet refer to what is mapped. Gives its segments, unless they are more than `limit`.
+    ///
+    /// # Safety
+    ///
+    /// [`Self::map`] has succeeded, and has not been undone.
+    #[inline(always)]
+    pub unsafe fn refer(&mut self, kind: U16, key: u32, limit: usize) -> Option<&[Segment]> {
+        let (header, pieces) = self.segments.get_mut(..limit)?.split_first_mut()?;
+        // SAFETY: the area is this slot's and holds a header, and the slot is not posted.
+        unsafe { self.small.memory.cast::<IpoibHeader>().write(IpoibHeader::new(kind)) };
+        *header = Segment { address: self.small.device, length: HEADER as u32, key };
+        // SAFETY: as the caller promises.
+        self.segment_count = 1 + unsafe { self.mapping.segments(key, pieces) };
+        self.segments.get(..limit)?.get(..self.segment_count)
     }
 
     /// For a slot that is not posted, and whose mapping is not pending.

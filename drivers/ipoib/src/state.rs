@@ -8,7 +8,7 @@ use ibbus::{
     upper::{self, Client, Group, Path, PathRequest, Patience},
     verbs::{Arm, Completion, CompletionFlags, CompletionStatus, Cq, Pd, ReceiveQueue, SendQueue},
 };
-use ribs_ipoib::{ConnectionId, Interface, PathQuery};
+use ribs_ipoib::{ConnectionId, Interface, Moderation, PathQuery};
 use ribs_ndis::{Chain, Completed, ReceiveList, SendStatus, Statistics, Traffic};
 use ribs_wdm::{Result, boxed, debug, time, warn};
 use triomphe::Arc;
@@ -84,6 +84,9 @@ pub struct Polled {
     pub frames: Chain<ReceiveList>,
     /// So few buffers are left that the host may not keep these.
     pub scarce: bool,
+    pub completions: usize,
+    /// The CQ is empty but not armed, as more is expected within [`Moderation::WAIT`].
+    pub waits: bool,
 }
 
 pub struct State {
@@ -112,6 +115,7 @@ pub struct State {
     /// All but the destination.
     path_request: PathRequest,
     completions: Vec<Completion>,
+    moderation: Moderation,
 }
 
 impl State {
@@ -152,6 +156,7 @@ impl State {
             received: Traffic::default(),
             path_request: PathRequest { port, pkey, patience, ..PathRequest::default() },
             completions,
+            moderation: Moderation::default(),
         })
     }
 
@@ -246,12 +251,16 @@ impl State {
 
     /// Handles one batch of completions. `None` if there are none, and the CQ is armed.
     #[inline]
-    pub fn poll(&mut self, done: &mut Completed) -> Option<Polled> {
+    pub fn poll(&mut self, may_wait: bool, done: &mut Completed) -> Option<Polled> {
         let Queues { cq, qpn, .. } = self.queues.as_mut()?;
         let mut count = cq.poll(&mut self.completions).len();
-        if count == 0 {
+        let waits = count == 0 && may_wait && self.moderation.should_wait(time::now);
+        if count == 0 && !waits {
             cq.arm(Arm::NEXT);
             count = cq.poll(&mut self.completions).len();
+        }
+        if count > 0 {
+            self.moderation.polled(count as u32);
         }
         let mut frames = Chain::default();
         self.interface.connections.polled(count as u32, count < BATCH);
@@ -259,13 +268,20 @@ impl State {
             let frames = &mut frames;
             self.interface.take_notices(|frame| self.receiver.inject(frame, self.running, frames));
         } else if count == 0 {
-            return None;
+            return waits.then_some(Polled { frames, scarce: false, completions: 0, waits });
         }
         let Self { interface, received: traffic, complaints, .. } = self;
         let mut to = Delivery { interface, traffic, complaints, running: self.running, frames };
         let mut sent = false;
         for completion in self.completions.iter().take(count) {
             let failed = completion.status != CompletionStatus::SUCCESS;
+            if !failed && completion.qpn == *qpn && completion.operation.is_receive() {
+                let global = completion.flags.contains(CompletionFlags::GRH);
+                let from =
+                    ribs_ipoib::Sender { lid: completion.slid, qpn: completion.source_qpn, global };
+                self.receiver.arrived(completion, from, &mut to);
+                continue;
+            }
             if failed && completion.status != CompletionStatus::FLUSHED {
                 debug!(
                     "a work request of QP {:#x} ended with {:?}",
@@ -288,11 +304,6 @@ impl State {
                     self.sender.sent(completion.id, done);
                     sent = true;
                 }
-            } else if completion.qpn == *qpn {
-                let global = completion.flags.contains(CompletionFlags::GRH);
-                let from =
-                    ribs_ipoib::Sender { lid: completion.slid, qpn: completion.source_qpn, global };
-                self.receiver.arrived(completion, from, &mut to);
             } else if let Some(connected) = &mut self.connected {
                 connected.arrived(completion, &mut to);
             }
@@ -304,14 +315,14 @@ impl State {
         self.replenish();
         let scarce = self.receiver.is_scarce()
             || self.connected.as_deref().is_some_and(Connected::is_scarce);
-        Some(Polled { frames, scarce })
+        Some(Polled { frames, scarce, completions: count, waits })
     }
 
     /// Handles what the CQ holds now, and indicates none of it.
     pub fn drain(&mut self, done: &mut Completed) {
         let depth = self.queues.as_ref().map_or(0, |queues| queues.cq.info().depth as usize);
         for _ in 0..depth.div_ceil(BATCH) {
-            let Some(Polled { frames, .. }) = self.poll(done) else { return };
+            let Some(Polled { frames, .. }) = self.poll(false, done) else { return };
             self.take_back(frames);
         }
     }

@@ -2,7 +2,7 @@
 
 #![expect(unsafe_code, reason = "DMA, interrupts and clients' callbacks")]
 
-use core::{ffi::c_void, mem, ops::Range, task::Poll, time::Duration};
+use core::{ffi::c_void, hint, mem, ops::Range, task::Poll, time::Duration};
 
 use ibbus::{
     Result, Status,
@@ -186,6 +186,8 @@ unsafe impl Dma for Windows {
         let count = pieces.len();
         for (segment, (address, length)) in segments.iter_mut().zip(pieces) {
             *segment = Segment { address, length, key };
+            // Keeps the loop from being unrolled, whose set-up costs more than the usual piece or two.
+            hint::black_box(());
         }
         count
     }

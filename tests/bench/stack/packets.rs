@@ -1,7 +1,8 @@
 //! What a full-size IPoIB datagram costs, from NDIS to the card and back.
 
-use anyhow::Result;
-use ribs_tests::neighbourhood::Neighbourhood;
+use anyhow::{Context, Result};
+use ribs_sim::{Options, World};
+use ribs_tests::{ADDRESSES, Pair, neighbourhood::Neighbourhood, packages};
 
 use crate::{Meter, report};
 
@@ -24,6 +25,25 @@ pub fn run() -> Result<()> {
         row(&mut one, (measure, "batch=32,neighbours=1"), transfer, 32)?;
         row(&mut many, (measure, "batch=32,neighbours=1000"), transfer, 32)?;
     }
+    connected()
+}
+
+/// One ping at a time, so that a machine sends one packet of the largest size and receives one.
+fn connected() -> Result<()> {
+    const PINGS: usize = 64;
+    let mut pair = Pair::started(Options::default(), packages(), |world, machines| {
+        let setting = "CmEnabled=1".parse().expect("it has a name and a value");
+        machines.iter().for_each(|&it| world[it].set(&setting).expect("the INF declares it"));
+    })?;
+    pair.wait_for_links()?;
+    let ([stack, _], machine) = (pair.bind(), pair.machines[0]);
+    let ping = |world: &mut World| {
+        world.ping(stack, ADDRESSES[1], 65520 - 28)?.map(drop).context("no intact reply to a ping")
+    };
+    ping(&mut pair.world)?;
+    let meter = Meter::start(&pair.world[machine])?;
+    (0..PINGS).try_for_each(|_| ping(&mut pair.world))?;
+    meter.stop(&pair.world[machine], "ipoib_connected_echo", "batch=1,bytes=65520", PINGS);
     Ok(())
 }
 

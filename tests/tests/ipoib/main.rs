@@ -1,6 +1,7 @@
 //! The IPoIB adapter of the signed packages, between two machines.
 
 mod connected;
+mod costs;
 mod field;
 mod link;
 mod multicast;

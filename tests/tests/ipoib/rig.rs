@@ -121,12 +121,14 @@ impl Rig {
         [&BROADCAST[..], &mac, &ARP, &start, &mac, &from.octets(), &[0; 6], &to.octets()].concat()
     }
 
-    /// Frames from alpha to beta, each with a different IP packet of `size` bytes.
+    /// Frames from alpha to beta, each with a different IP packet of `size` bytes. Most are TCP, for which
+    /// the driver has a short way.
     pub fn packets(&self, count: usize, size: usize) -> Vec<Vec<u8>> {
         let [from, to] = [ALPHA, BETA].map(|side| self.adapter(side).mac());
         let frame = |number: usize| {
             let [size_bytes, id] = [size, number].map(|word| (word as u16).to_be_bytes());
-            let ip = [&[0x45, 0][..], &size_bytes, &id, &[0, 0, 64, 253, 0, 0]].concat();
+            let protocol = if number % 8 == 7 { 253 } else { 6 };
+            let ip = [&[0x45, 0][..], &size_bytes, &id, &[0, 0, 64, protocol, 0, 0]].concat();
             let data: Vec<_> = (20..size).map(|i| ((i + number) % 251) as u8).collect();
             let [source, destination] = ADDRESSES.map(|address| address.octets());
             [&to[..], &from, &IPV4, &ip, &source, &destination, &data].concat()

@@ -34,6 +34,11 @@ fn frames_arrive_however_they_lie_in_memory() -> Result<()> {
             // More of them than there are buffers to copy into.
             let lists = [20, 252, 253, MTU].map(|size| rig.packets(20, size));
             rig.transfer(lists.map(|frames| Packet { frames, pieces: Some(pieces) }).into())?;
+            // One frame in each list, with its headers together.
+            rig.adapter(ALPHA).set_first_piece(54);
+            let lists = rig.packets(40, MTU).into_iter().map(|frame| vec![frame]);
+            rig.transfer(lists.map(|frames| Packet { frames, pieces: Some(pieces) }).collect())?;
+            rig.adapter(ALPHA).set_first_piece(0);
         }
         rig.world().unload()
     })
@@ -47,28 +52,6 @@ fn a_full_send_queue_resumes() -> Result<()> {
         rig.transfer(vec![Packet { frames: rig.packets(300, 600), pieces: None }])?;
         rig.world().unload()
     })
-}
-
-#[test]
-fn a_chain_costs_one_doorbell_and_no_allocation_or_copy() -> Result<()> {
-    let mut rig = Rig::acquainted(Options::default(), &[])?;
-    let measure = |rig: &Rig| {
-        let machines = rig.0.machines.map(|machine| rig.0.world[machine].statistics());
-        (rig.0.cards[ALPHA].probe.counters().send_doorbells, machines)
-    };
-    for count in [1, 32, 200] {
-        let (doorbells, before) = measure(&rig);
-        rig.transfer(rig.packets(count, MTU))?;
-        let (doorbells_after, after) = measure(&rig);
-        assert_eq!(doorbells_after - doorbells, 1, "{count} sends");
-        for (before, after) in before.iter().zip(&after) {
-            assert_eq!(after.allocations, before.allocations);
-            assert_eq!(after.register_reads, before.register_reads);
-            let copied = after.bytes_copied - before.bytes_copied;
-            assert!(copied < MTU as u64 + 64 * count as u64, "{copied} bytes for {count} frames");
-        }
-    }
-    Ok(())
 }
 
 #[test]

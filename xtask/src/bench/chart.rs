@@ -34,7 +34,11 @@ fn verbs(figures: &Figures) -> Result<Panel> {
         Ok((format!("{}, batch {}", cell("operation")?, cell("batch")?), values))
     };
     let rows = lines.map(row).collect::<Result<_>>()?;
-    Ok(Panel { title: "Instructions for each work request", series: ["ribs", "libmthca"], rows })
+    Ok(Panel {
+        title: "Instructions for each work request",
+        series: ["mthca.sys", "libmthca"],
+        rows,
+    })
 }
 
 fn packets(figures: &Figures) -> Result<Panel> {
@@ -82,7 +86,7 @@ impl Panel {
             r#"<text x="12" y="{y}" font-size="14" font-weight="bold">{}</text>"#,
             self.title
         )?;
-        for ((name, colour), x) in self.series.iter().zip([OURS, OTHER]).zip([590.0, 660.0]) {
+        for ((name, colour), x) in self.series.iter().zip([OURS, OTHER]).zip([570.0, 660.0]) {
             bar(svg, (x, *y - BAR), BAR as f64, colour, name)?;
         }
         *y += 14;

@@ -2,6 +2,7 @@
 
 mod inbound;
 mod outbound;
+mod plain;
 
 use core::{mem, time::Duration};
 

@@ -17,10 +17,12 @@ mod fragment;
 mod frame;
 mod groups;
 mod held;
+mod index;
 mod interface;
 mod ip;
 mod link;
 mod mac;
+mod moderation;
 mod neighbours;
 mod notices;
 mod reports;
@@ -37,4 +39,5 @@ pub use interface::{
 };
 pub use link::{Link, Outage, Request};
 pub use mac::mac_of;
+pub use moderation::Moderation;
 pub use neighbours::{Neighbours, PathQuery, Target};

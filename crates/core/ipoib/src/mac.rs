@@ -5,6 +5,8 @@ use ribs_wire::{Guid, ipoib::Mac, pkey};
 /// The source of a frame from no known neighbour. IP makes no use of it.
 pub(crate) const STRANGER: Mac = Mac([2, 0, 0, 0, 0, 0]);
 
+pub(crate) const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// A locally administered unicast address that depends on nothing else. It ends in the last three
 /// bytes of the GUID; 22 bits before those mix the other five with the partition.
 ///
@@ -19,7 +21,6 @@ pub(crate) fn candidates(port: Guid, pkey: u16) -> impl Iterator<Item = Mac> {
 }
 
 fn variant(Guid(guid): Guid, pkey: u16, attempt: u32) -> Mac {
-    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
     const LOCALLY_ADMINISTERED: u8 = 2;
 
     let hash = ((guid >> 24).wrapping_mul(GOLDEN_RATIO) >> 42) as u32;

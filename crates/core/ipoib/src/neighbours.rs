@@ -10,14 +10,16 @@ use ribs_wire::{
     qp,
 };
 
-use crate::{ConnectionId, Dropped, mac};
+use crate::{
+    ConnectionId, Dropped,
+    index::{Index, Map},
+    mac,
+};
 
 const CAPACITY: usize = 4096;
 /// So that a large fabric coming up does not swamp its subnet administrator.
 const QUERIES_AT_ONCE: usize = 16;
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(1);
-
-type Index<K> = hashbrown::HashMap<K, u16, rustc_hash::FxBuildHasher>;
 
 /// Where a datagram goes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,6 +57,8 @@ pub(crate) struct Neighbour {
     stale: bool,
     query: Query,
     mac: Mac,
+    /// The same, as one word.
+    key: u64,
     gid: Gid,
     /// Where it last gave its address from.
     lid: u16,
@@ -82,9 +86,9 @@ pub struct Neighbours {
     own: Mac,
     pkey: u16,
     entries: Vec<Neighbour>,
-    by_mac: Index<u64>,
-    by_guid: Index<Guid>,
-    by_sender: Index<u64>,
+    by_mac: Index,
+    by_guid: Map<Guid>,
+    by_sender: Index,
     /// The next entry to consider for eviction.
     hand: usize,
     /// Entries whose query has yet to start. It has room for all.
@@ -93,8 +97,9 @@ pub struct Neighbours {
 }
 
 #[inline]
-fn mac_key(Mac([a, b, c, d, e, f]): Mac) -> u64 {
-    u64::from_le_bytes([a, b, c, d, e, f, 0, 0])
+fn mac_key(Mac(bytes): Mac) -> u64 {
+    let [a, b, c, d, e, f] = bytes;
+    u64::from(u32::from_le_bytes([a, b, c, d])) | u64::from(u16::from_le_bytes([e, f])) << 32
 }
 
 #[inline]
@@ -110,9 +115,9 @@ impl Neighbours {
             own,
             pkey,
             entries: Vec::new(),
-            by_mac: Index::default(),
-            by_guid: Index::default(),
-            by_sender: Index::default(),
+            by_mac: Index::new()?,
+            by_guid: Map::default(),
+            by_sender: Index::new()?,
             hand: 0,
             wanted,
             running: 0,
@@ -151,15 +156,15 @@ impl Neighbours {
 
     /// For one more neighbour.
     fn make_room(&mut self) -> Option<()> {
-        self.by_sender.try_reserve(1).ok()?;
-        self.by_mac.try_reserve(1).ok()?;
+        self.by_sender.make_room()?;
+        self.by_mac.make_room()?;
         self.by_guid.try_reserve(1).ok()?;
         self.entries.try_reserve(usize::from(self.entries.len() < CAPACITY)).ok()
     }
 
     fn admit(&mut self, gid: Gid) -> Option<u16> {
         let mac = mac::candidates(gid.guid(), self.pkey)
-            .find(|&mac| mac != self.own && !self.by_mac.contains_key(&mac_key(mac)))?;
+            .find(|&mac| mac != self.own && self.find(mac).is_none())?;
         let entry = Neighbour {
             target: Target::default(),
             path: Path::default(),
@@ -169,6 +174,7 @@ impl Neighbours {
             stale: true,
             query: Query::Idle,
             mac,
+            key: mac_key(mac),
             gid,
             lid: 0,
             used: false,
@@ -180,7 +186,7 @@ impl Neighbours {
             let index = self.victim()?;
             self.forget_sender(index);
             let old = core::mem::replace(self.entries.get_mut(usize::from(index))?, entry);
-            self.by_mac.remove(&mac_key(old.mac));
+            self.by_mac.remove(mac_key(old.mac));
             self.by_guid.remove(&old.gid.guid());
             index
         };
@@ -206,27 +212,27 @@ impl Neighbours {
         let Some(entry) = self.entries.get(usize::from(index)) else { return };
         let key = sender_key(entry.lid, entry.target.qpn);
         // Another peer may have taken over the LID and the QPN.
-        if self.by_sender.get(&key) == Some(&index) {
-            self.by_sender.remove(&key);
+        if self.by_sender.get(key) == Some(index) {
+            self.by_sender.remove(key);
         }
     }
 
-    #[inline]
-    fn entry(&self, index: Option<&u16>) -> Option<&Neighbour> {
-        self.entries.get(usize::from(*index?))
+    fn entry(&self, index: Option<u16>) -> Option<&Neighbour> {
+        self.entries.get(usize::from(index?))
     }
 
     #[inline]
-    pub(crate) fn mac_of_sender(&self, lid: u16, qpn: u32) -> Option<Mac> {
-        self.entry(self.by_sender.get(&sender_key(lid, qpn))).map(|entry| entry.mac)
+    pub(crate) fn mac_of_sender(&mut self, lid: u16, qpn: u32) -> Option<&Mac> {
+        let is_it = |entry: &Neighbour| (entry.lid, entry.target.qpn) == (lid, qpn);
+        self.by_sender.find(sender_key(lid, qpn), &mut self.entries, is_it).map(|entry| &entry.mac)
     }
 
     pub(crate) fn mac_of_port(&self, port: Guid) -> Option<Mac> {
-        self.entry(self.by_guid.get(&port)).map(|entry| entry.mac)
+        self.entry(self.by_guid.get(&port).copied()).map(|entry| entry.mac)
     }
 
     pub(crate) fn address_of(&self, mac: Mac) -> Option<LinkAddress> {
-        let entry = self.entry(self.by_mac.get(&mac_key(mac)))?;
+        let entry = self.entry(self.find(mac))?;
         Some(LinkAddress::new(entry.target.qpn, entry.gid).with_flags(entry.flags))
     }
 
@@ -239,7 +245,16 @@ impl Neighbours {
 
     #[inline]
     pub(crate) fn find(&self, mac: Mac) -> Option<u16> {
-        self.by_mac.get(&mac_key(mac)).copied()
+        self.by_mac.get(mac_key(mac))
+    }
+
+    /// A neighbour that can be sent to, and whose path need not be asked for.
+    #[inline]
+    pub(crate) fn settled(&mut self, mac: Mac) -> Option<&Neighbour> {
+        let key = mac_key(mac);
+        let entry = self.by_mac.find(key, &mut self.entries, |entry| entry.key == key)?;
+        entry.used = true;
+        (entry.reachable && !entry.stale).then_some(entry)
     }
 
     /// A neighbour that can be sent to. A stale path serves until a new one comes.

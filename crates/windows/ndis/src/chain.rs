@@ -90,6 +90,26 @@ impl<L: List> Chain<L> {
         self.len += other.len;
     }
 
+    /// Takes the first `len` lists away, as lists of kind `M`.
+    ///
+    /// # Safety
+    ///
+    /// `last` is the last of those, unless there are none, and they are fit to be of that kind.
+    #[inline]
+    pub(crate) unsafe fn split_front<M>(
+        &mut self,
+        last: *mut NET_BUFFER_LIST,
+        len: usize,
+    ) -> Chain<M> {
+        if len == 0 {
+            return Chain::default();
+        }
+        // SAFETY: the caller's.
+        let rest = unsafe { mem::take(&mut (*last).Next) };
+        self.len -= len;
+        Chain { head: mem::replace(&mut self.head, rest), tail: last, len, lists: PhantomData }
+    }
+
     /// Puts `other` before the lists already here.
     pub fn prepend(&mut self, other: Self) {
         let rest = mem::replace(self, other);

@@ -24,5 +24,5 @@ pub use configuration::{Configuration, Value};
 pub use miniport::{Miniport, register};
 pub use oid::PacketFilter;
 pub use receive::{ListPool, ReceiveList};
-pub use send::{Completed, Frame, SendList, SendStatus};
-pub use statistics::{Statistics, Traffic};
+pub use send::{Completed, Ended, Frame, Place, Run, SendList, SendStatus};
+pub use statistics::{Statistics, Tally, Traffic};

@@ -2,7 +2,7 @@
 
 #![expect(unsafe_code, reason = "walks the MDLs of a NET_BUFFER")]
 
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 
 use ribs_wdm::hardware::Mdl;
 use wdk_sys::MDL;
@@ -72,6 +72,11 @@ impl SendList {
         }
     }
 
+    #[inline]
+    pub fn end(self, status: SendStatus) -> Ended {
+        Ended(self.list).with(status)
+    }
+
     /// What `MiniportCancelSend` knows the list by.
     pub fn cancel_id(&self) -> usize {
         // SAFETY: the list is ours.
@@ -79,23 +84,93 @@ impl SendList {
     }
 }
 
-/// Sends that have their status, on their way to [`crate::Adapter::complete`].
+/// Sends at the front of a chain that succeed together. They stay linked as they are.
+pub struct Run<'a> {
+    chain: &'a mut Chain<SendList>,
+    last: *mut NET_BUFFER_LIST,
+    len: usize,
+    next: *mut NET_BUFFER_LIST,
+}
+
+impl<'a> Run<'a> {
+    #[inline]
+    pub fn new(chain: &'a mut Chain<SendList>) -> Self {
+        Self { next: chain.head(), chain, last: ptr::null_mut(), len: 0 }
+    }
+
+    /// Adds the next send, if it has one frame and `take` gives something for that.
+    #[inline(always)]
+    pub fn extend(&mut self, take: impl FnOnce(Frame<'_>) -> Option<()>) -> Option<()> {
+        // SAFETY: the chain owns its lists and their buffers.
+        let list = unsafe { self.next.as_mut() }?;
+        // SAFETY: as above.
+        let buffer = unsafe { list.FirstNetBuffer.as_ref() }?;
+        take(Some(Frame(buffer)).filter(|_| buffer.Next.is_null())?)?;
+        list.Status = SendStatus::Success as i32;
+        (self.last, self.next, self.len) = (self.next, list.Next, self.len + 1);
+        Some(())
+    }
+
+    /// Takes its sends out of the chain.
+    #[inline]
+    pub fn end(self) -> Chain<Ended> {
+        // SAFETY: these lists have been counted, and have their status.
+        unsafe { self.chain.split_front(self.last, self.len) }
+    }
+}
+
+/// A send that has its status.
+#[must_use = "a send has to be completed"]
+pub struct Ended(NonNull<NET_BUFFER_LIST>);
+
+// SAFETY: as for `SendList`.
+unsafe impl Send for Ended {}
+
+impl List for Ended {
+    #[inline]
+    fn into_raw(self) -> NonNull<NET_BUFFER_LIST> {
+        self.0
+    }
+
+    #[inline]
+    unsafe fn from_raw(list: NonNull<NET_BUFFER_LIST>) -> Self {
+        Self(list)
+    }
+}
+
+impl Ended {
+    /// Replaces its status.
+    #[inline]
+    pub fn with(self, status: SendStatus) -> Self {
+        // SAFETY: the list is ours.
+        unsafe { (*self.0.as_ptr()).Status = status as i32 };
+        self
+    }
+}
+
+/// Sends on their way to [`crate::Adapter::complete`].
 #[derive(Default)]
 #[must_use = "sends have to be completed"]
-pub struct Completed(pub(crate) Chain<SendList>);
+pub struct Completed(pub(crate) Chain<Ended>);
 
 impl Completed {
     #[inline]
-    pub fn push(&mut self, send: SendList, status: SendStatus) {
-        // SAFETY: the list is ours.
-        unsafe { (*send.list.as_ptr()).Status = status as i32 };
+    pub fn push(&mut self, send: Ended) {
         self.0.push(send);
+    }
+
+    #[inline]
+    pub fn append(&mut self, sends: Chain<Ended>) {
+        self.0.append(sends);
     }
 
     pub fn count(&self) -> usize {
         self.0.len()
     }
 }
+
+/// An MDL, and an offset within it.
+pub type Place = (NonNull<MDL>, usize);
 
 /// One Ethernet frame, spread over a chain of MDLs. Use at or below `DISPATCH_LEVEL`.
 #[derive(Clone, Copy)]
@@ -109,7 +184,7 @@ impl<'a> Frame<'a> {
 
     /// The MDL that holds byte `offset` of the frame, and where in it the byte lies.
     #[inline]
-    pub fn locate(self, offset: usize) -> Option<(NonNull<MDL>, usize)> {
+    pub fn locate(self, offset: usize) -> Option<Place> {
         let mut offset = offset.checked_add(self.0.CurrentMdlOffset as usize)?;
         let mut mdl = NonNull::new(self.0.CurrentMdl)?;
         loop {
@@ -135,6 +210,19 @@ impl<'a> Frame<'a> {
             let size = left.min(mdl.as_ref().ByteCount as usize - start);
             let first = Mdl::new(mdl.as_ptr().cast())?.system_address()?;
             Some(core::slice::from_raw_parts(first.as_ptr().add(start), size))
+        }
+    }
+
+    /// The frame's bytes in its current MDL, where protocols put the headers, and where they start.
+    /// `None` if the MDL is not mapped.
+    #[inline]
+    pub fn head(self) -> Option<(&'a [u8], Place)> {
+        let (mdl, start) = (NonNull::new(self.0.CurrentMdl)?, self.0.CurrentMdlOffset as usize);
+        // SAFETY: as in `run`.
+        unsafe {
+            let size = (mdl.as_ref().ByteCount as usize).checked_sub(start)?.min(self.size());
+            let first = Mdl::new(mdl.as_ptr().cast())?.mapped_address()?;
+            Some((core::slice::from_raw_parts(first.add(start), size), (mdl, start)))
         }
     }
 

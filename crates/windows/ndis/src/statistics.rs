@@ -54,12 +54,48 @@ struct Count {
     bytes: u64,
 }
 
+#[derive(Clone, Copy)]
+enum Cast {
+    Unicast,
+    Multicast,
+    Broadcast,
+}
+
+/// What the counters need to know of some frames of one kind.
+#[derive(Clone, Copy)]
+pub struct Tally {
+    cast: Cast,
+    frames: u32,
+    bytes: u32,
+}
+
+impl Tally {
+    /// One frame. Sizes include the Ethernet header.
+    #[inline]
+    pub fn new(destination: [u8; 6], size: usize) -> Self {
+        let cast = match destination {
+            [first, ..] if first & 1 == 0 => Cast::Unicast,
+            [0xff, 0xff, 0xff, 0xff, 0xff, 0xff] => Cast::Broadcast,
+            _ => Cast::Multicast,
+        };
+        Self { cast, frames: 1, bytes: size as u32 }
+    }
+
+    #[inline]
+    pub fn unicast(frames: usize, bytes: usize) -> Self {
+        Self { cast: Cast::Unicast, frames: frames as u32, bytes: bytes as u32 }
+    }
+
+    pub fn frames(self) -> u64 {
+        self.frames.into()
+    }
+}
+
 /// The traffic of one direction.
 #[derive(Clone, Copy, Default)]
 pub struct Traffic {
-    unicast: Count,
-    multicast: Count,
-    broadcast: Count,
+    /// By [`Cast`].
+    counts: [Count; 3],
     /// Frames that were malformed, or that the hardware failed.
     pub errors: u64,
     /// Sound frames that were dropped.
@@ -67,24 +103,21 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// Counts a frame that went through; `size` includes its Ethernet header.
+    /// Counts frames that went through.
     #[inline]
-    pub fn count(&mut self, destination: [u8; 6], size: usize) {
-        let count = match destination {
-            [first, ..] if first & 1 == 0 => &mut self.unicast,
-            [0xff, 0xff, 0xff, 0xff, 0xff, 0xff] => &mut self.broadcast,
-            _ => &mut self.multicast,
-        };
-        count.frames += 1;
-        count.bytes = count.bytes.wrapping_add(size as u64);
+    pub fn count(&mut self, Tally { cast, frames, bytes }: Tally) {
+        if let Some(count) = self.counts.get_mut(cast as usize) {
+            count.frames += u64::from(frames);
+            count.bytes = count.bytes.wrapping_add(bytes.into());
+        }
     }
 
     pub(crate) fn frames(&self) -> u64 {
-        self.unicast.frames + self.multicast.frames + self.broadcast.frames
+        self.counts.iter().map(|count| count.frames).sum()
     }
 
     fn bytes(&self) -> u64 {
-        self.unicast.bytes.wrapping_add(self.multicast.bytes).wrapping_add(self.broadcast.bytes)
+        self.counts.iter().fold(0, |sum, count| sum.wrapping_add(count.bytes))
     }
 }
 
@@ -97,6 +130,8 @@ pub struct Statistics {
 impl Statistics {
     pub(crate) fn info(&self) -> NDIS_STATISTICS_INFO {
         let Self { received, sent } = self;
+        let [unicast_in, multicast_in, broadcast_in] = received.counts;
+        let [unicast_out, multicast_out, broadcast_out] = sent.counts;
         NDIS_STATISTICS_INFO {
             Header: header!(
                 NDIS_OBJECT_TYPE_DEFAULT,
@@ -107,21 +142,21 @@ impl Statistics {
             ifInDiscards: received.discards,
             ifInErrors: received.errors,
             ifHCInOctets: received.bytes(),
-            ifHCInUcastPkts: received.unicast.frames,
-            ifHCInMulticastPkts: received.multicast.frames,
-            ifHCInBroadcastPkts: received.broadcast.frames,
+            ifHCInUcastPkts: unicast_in.frames,
+            ifHCInMulticastPkts: multicast_in.frames,
+            ifHCInBroadcastPkts: broadcast_in.frames,
             ifHCOutOctets: sent.bytes(),
-            ifHCOutUcastPkts: sent.unicast.frames,
-            ifHCOutMulticastPkts: sent.multicast.frames,
-            ifHCOutBroadcastPkts: sent.broadcast.frames,
+            ifHCOutUcastPkts: unicast_out.frames,
+            ifHCOutMulticastPkts: multicast_out.frames,
+            ifHCOutBroadcastPkts: broadcast_out.frames,
             ifOutErrors: sent.errors,
             ifOutDiscards: sent.discards,
-            ifHCInUcastOctets: received.unicast.bytes,
-            ifHCInMulticastOctets: received.multicast.bytes,
-            ifHCInBroadcastOctets: received.broadcast.bytes,
-            ifHCOutUcastOctets: sent.unicast.bytes,
-            ifHCOutMulticastOctets: sent.multicast.bytes,
-            ifHCOutBroadcastOctets: sent.broadcast.bytes,
+            ifHCInUcastOctets: unicast_in.bytes,
+            ifHCInMulticastOctets: multicast_in.bytes,
+            ifHCInBroadcastOctets: broadcast_in.bytes,
+            ifHCOutUcastOctets: unicast_out.bytes,
+            ifHCOutMulticastOctets: multicast_out.bytes,
+            ifHCOutBroadcastOctets: broadcast_out.bytes,
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::{Dropped, Frame, dhcp, discovery, frame::Result, ip, mac::STRANGER};
 
 /// Where in a receive buffer [`Interface::inbound`] leaves the frame.
 pub const FRAME_OFFSET: usize = PAYLOAD_OFFSET - size_of::<EthernetHeader>();
-const PAYLOAD_OFFSET: usize = GRH_SIZE + size_of::<IpoibHeader>();
+pub(super) const PAYLOAD_OFFSET: usize = GRH_SIZE + size_of::<IpoibHeader>();
 
 /// Where a packet came from.
 #[derive(Clone, Copy, Debug)]
@@ -85,7 +85,7 @@ impl Interface {
         if !self.filter.accepts(destination) {
             return Err(Dropped::Ignored);
         }
-        let source = self.neighbours.mac_of_sender(sender.lid, sender.qpn).unwrap_or(STRANGER);
+        let source = *self.neighbours.mac_of_sender(sender.lid, sender.qpn).unwrap_or(&STRANGER);
         let ethernet = EthernetHeader { destination, source, ether_type: kind };
         ethernet.write_to_suffix(headers).or(Err(Dropped::Malformed))?;
         Ok(Inbound { destination, size: size_of::<EthernetHeader>() + size })

@@ -10,4 +10,5 @@ mod fragments;
 mod groups;
 mod link;
 mod neighbours;
+mod plain;
 mod rig;

@@ -56,7 +56,19 @@ pub(super) struct Operations {
         size: *mut u32,
         map_registers: *mut u32,
     ) -> i32,
-    _lists: [usize; 4],
+    pub BuildScatterGatherList: unsafe extern "C" fn(
+        adapter: *mut Adapter,
+        device: *mut c_void,
+        mdl: *mut c_void,
+        start: *mut c_void,
+        length: u32,
+        ready: ListControl,
+        context: *mut c_void,
+        to_device: u8,
+        buffer: *mut c_void,
+        buffer_size: u32,
+    ) -> i32,
+    _lists: [usize; 3],
     pub InitializeDmaTransferContext: unsafe extern "C" fn(*mut Adapter, *mut c_void) -> i32,
     _channels: [usize; 6],
     pub BuildScatterGatherListEx: unsafe extern "C" fn(
@@ -79,7 +91,8 @@ pub(super) struct Operations {
 }
 assert_layout!(Operations as "DMA_OPERATIONS" {
     PutDmaAdapter, AllocateCommonBuffer, FreeCommonBuffer, PutScatterGatherList,
-    CalculateScatterGatherList, InitializeDmaTransferContext, BuildScatterGatherListEx, ..
+    CalculateScatterGatherList, BuildScatterGatherList, InitializeDmaTransferContext,
+    BuildScatterGatherListEx, ..
 });
 
 /// The adapter of a 64-bit scatter/gather PCI bus master. It lasts until everything made from it

@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 use core::{
     ffi::c_void,
     ptr, slice,
-    sync::atomic::{AtomicBool, AtomicPtr, Ordering},
+    sync::atomic::{AtomicPtr, Ordering},
     task::Poll,
 };
 
@@ -12,12 +12,12 @@ use ibbus::Status;
 use ribs_wdk_abi::{assert_layout, constants};
 use triomphe::Arc;
 
-use super::{DmaAdapter, PAGE_SIZE};
+use super::{DmaAdapter, Mdl, PAGE_SIZE};
 use crate::{Dispatch, Dpc, Next, NtStatus, Passive, Result, SpinLock, nt, shared};
 
 constants! {
     usize: DMA_TRANSFER_CONTEXT_SIZE_V1;
-    u32: DMA_FAIL_ON_BOUNCE;
+    u32: DMA_FAIL_ON_BOUNCE, DMA_SYNCHRONOUS_CALLBACK;
     i32: STATUS_BUFFER_TOO_SMALL, STATUS_NOT_SUPPORTED;
 }
 
@@ -40,11 +40,13 @@ assert_layout!(Element as "SCATTER_GATHER_ELEMENT" { Address, Length });
 pub(super) type ListControl =
     unsafe extern "C" fn(*mut c_void, *mut c_void, *mut List, *mut c_void);
 
+/// In place of a list that had not come by the time that asking for it returned.
+const AWAITED: *mut List = ptr::without_provenance_mut(1);
+
 /// What the kernel's callback reaches.
 struct Progress {
+    /// Null, [`AWAITED`] or the list.
     list: AtomicPtr<List>,
-    /// Set by whichever comes first of the callback and the return from asking for it.
-    half_done: AtomicBool,
     /// The kernel may call back from inside another mapping's release, under that one's locks.
     late: Dpc,
 }
@@ -52,10 +54,15 @@ struct Progress {
 /// The means to map one buffer at a time. Drop it at `PASSIVE_LEVEL`, with nothing mapped.
 pub struct Mapping {
     progress: Arc<Progress>,
-    /// The kernel's transfer context, and then its list.
+    /// For the kernel's list, of `list_size` bytes, and then a transfer context.
     scratch: Vec<u128>,
+    list_size: u32,
     to_device: bool,
     adapter: DmaAdapter,
+}
+
+const fn words(bytes: usize) -> usize {
+    bytes.div_ceil(size_of::<u128>())
 }
 
 impl DmaAdapter {
@@ -78,7 +85,7 @@ impl DmaAdapter {
             calculate(self.0.adapter, none, none, length, &mut size, none.cast())
         })?;
 
-        let words = (DMA_TRANSFER_CONTEXT_SIZE_V1 + size as usize).div_ceil(size_of::<u128>());
+        let words = words(size as usize) + words(DMA_TRANSFER_CONTEXT_SIZE_V1);
         let mut scratch = Vec::new();
         scratch.try_reserve_exact(words).map_err(|_| nt::NO_MEMORY)?;
         scratch.resize(words, 0);
@@ -87,9 +94,8 @@ impl DmaAdapter {
             ready.with_at_dispatch(dispatch, |ready| ready());
             Next::Idle
         })?;
-        let progress =
-            shared(Progress { list: AtomicPtr::default(), half_done: false.into(), late })?;
-        Ok(Mapping { progress, scratch, to_device: false, adapter: self.clone() })
+        let progress = shared(Progress { list: AtomicPtr::default(), late })?;
+        Ok(Mapping { progress, scratch, list_size: size, to_device: false, adapter: self.clone() })
     }
 }
 
@@ -101,74 +107,89 @@ impl Mapping {
     #[inline]
     pub unsafe fn map(
         &mut self,
-        dispatch: &Dispatch,
-        mdl: *mut c_void,
-        offset: u32,
-        length: u32,
-        to_device: bool,
-    ) -> Poll<ibbus::Result> {
-        // SAFETY: the contract is the same.
-        unsafe { self.map_with::<0>(dispatch, mdl, offset, length, to_device) }
-    }
-
-    /// # Safety
-    /// As for [`Self::map`].
-    #[inline]
-    pub(super) unsafe fn map_with<const FLAGS: u32>(
-        &mut self,
         _: &Dispatch,
         mdl: *mut c_void,
         offset: u32,
         length: u32,
         to_device: bool,
     ) -> Poll<ibbus::Result> {
+        // SAFETY: as the caller promises.
+        let Some((mdl, start)) = unsafe { Mdl::new(mdl) }.and_then(|mdl| mdl.seek(offset)) else {
+            return Poll::Ready(Err(Status::INVALID_PARAMETER));
+        };
         self.to_device = to_device;
-        self.progress.half_done.store(false, Ordering::Relaxed);
-        let (owner, progress) = (&*self.adapter.0, Arc::as_ptr(&self.progress));
-        let operations = owner.operations();
-        let size = size_of_val(self.scratch.as_slice()) - DMA_TRANSFER_CONTEXT_SIZE_V1;
-        let transfer = self.scratch.as_mut_ptr().cast::<c_void>();
+        let (owner, progress) = (&*self.adapter.0, &*self.progress);
         // SAFETY: the scratch memory and the progress last until the mapping is dropped.
         let asked = unsafe {
-            nt::check((operations.InitializeDmaTransferContext)(owner.adapter, transfer)).and_then(
-                |()| {
-                    nt::check((operations.BuildScatterGatherListEx)(
-                        owner.adapter,
-                        owner.pdo.as_ptr(),
-                        transfer,
-                        mdl,
-                        offset.into(),
-                        length,
-                        FLAGS,
-                        list_ready,
-                        progress.cast_mut().cast(),
-                        to_device.into(),
-                        transfer.byte_add(DMA_TRANSFER_CONTEXT_SIZE_V1),
-                        size as u32,
-                        0,
-                        0,
-                        ptr::null_mut(),
-                    ))
-                },
+            (owner.operations().BuildScatterGatherList)(
+                owner.adapter,
+                owner.pdo.as_ptr(),
+                mdl,
+                start,
+                length,
+                list_ready,
+                ptr::from_ref(progress).cast_mut().cast(),
+                to_device.into(),
+                self.scratch.as_mut_ptr().cast(),
+                self.list_size,
             )
         };
-        match asked {
-            Ok(()) if self.progress.half_done.swap(true, Ordering::AcqRel) => Poll::Ready(Ok(())),
-            Ok(()) => Poll::Pending,
-            Err(NtStatus(STATUS_BUFFER_TOO_SMALL)) => Poll::Ready(Err(Status::LIMIT_REACHED)),
-            Err(NtStatus(STATUS_NOT_SUPPORTED)) if FLAGS & DMA_FAIL_ON_BOUNCE != 0 => {
-                Poll::Ready(Err(Status::WOULD_BOUNCE))
-            }
-            Err(nt::NO_MEMORY) => Poll::Ready(Err(Status::NO_MEMORY)),
-            Err(_) => Poll::Ready(Err(Status::INVALID_PARAMETER)),
+        if asked < 0 || progress.list.load(Ordering::Acquire).is_null() {
+            return progress.await_list(asked);
         }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Maps the memory itself, at once, or fails. Waiting for map registers could last for ever where
+    /// other mappings hold theirs for long.
+    ///
+    /// # Safety
+    /// As for [`Self::map`].
+    pub(super) unsafe fn map_directly(
+        &mut self,
+        _: &Dispatch,
+        mdl: *mut c_void,
+        offset: u32,
+        length: u32,
+        to_device: bool,
+    ) -> ibbus::Result {
+        self.to_device = to_device;
+        let (owner, progress) = (&*self.adapter.0, &*self.progress);
+        let (operations, list) = (owner.operations(), self.scratch.as_mut_ptr());
+        let transfer = list.wrapping_add(words(self.list_size as usize)).cast();
+        // SAFETY: as in `map`.
+        let asked = unsafe {
+            nt::check((operations.InitializeDmaTransferContext)(owner.adapter, transfer))
+                .map_err(refusal)?;
+            (operations.BuildScatterGatherListEx)(
+                owner.adapter,
+                owner.pdo.as_ptr(),
+                transfer,
+                mdl,
+                offset.into(),
+                length,
+                DMA_SYNCHRONOUS_CALLBACK | DMA_FAIL_ON_BOUNCE,
+                list_ready,
+                ptr::from_ref(progress).cast_mut().cast(),
+                to_device.into(),
+                list.cast(),
+                self.list_size,
+                0,
+                0,
+                ptr::null_mut(),
+            )
+        };
+        nt::check(asked).map_err(|status| match status {
+            NtStatus(STATUS_NOT_SUPPORTED) => Status::WOULD_BOUNCE,
+            _ => refusal(status),
+        })
     }
 
     /// The device address and length of each mapped piece.
     #[inline]
     pub fn pieces(&self) -> impl ExactSizeIterator<Item = (u64, u32)> {
         let list = self.progress.list.load(Ordering::Acquire);
-        let elements: &[Element] = if list.is_null() {
+        let elements: &[Element] = if list <= AWAITED {
             &[]
         } else {
             // SAFETY: the kernel's list lasts until `unmap`, and has as many elements as it says.
@@ -184,12 +205,33 @@ impl Mapping {
     #[inline]
     pub fn unmap(&mut self, _: &Dispatch) {
         let (owner, list) = (&*self.adapter.0, self.progress.list.load(Ordering::Acquire));
-        if !list.is_null() {
+        if list > AWAITED {
             self.progress.list.store(ptr::null_mut(), Ordering::Relaxed);
             let put = owner.operations().PutScatterGatherList;
             // SAFETY: the list is the kernel's, made for this direction.
             unsafe { put(owner.adapter, list, self.to_device.into()) };
         }
+    }
+}
+
+impl Progress {
+    /// The outcome of a request that has failed, or has not been granted yet.
+    #[cold]
+    fn await_list(&self, asked: i32) -> Poll<ibbus::Result> {
+        nt::check(asked).map_err(refusal)?;
+        let none = ptr::null_mut();
+        match self.list.compare_exchange(none, AWAITED, Ordering::AcqRel, Ordering::Acquire) {
+            Ok(_) => Poll::Pending,
+            Err(_) => Poll::Ready(Ok(())),
+        }
+    }
+}
+
+fn refusal(status: NtStatus) -> Status {
+    match status {
+        NtStatus(STATUS_BUFFER_TOO_SMALL) => Status::LIMIT_REACHED,
+        nt::NO_MEMORY => Status::NO_MEMORY,
+        _ => Status::INVALID_PARAMETER,
     }
 }
 
@@ -201,8 +243,7 @@ unsafe extern "C" fn list_ready(
 ) {
     // SAFETY: the context is the progress of a mapping, which is not dropped while it is pending.
     let progress = unsafe { &*context.cast::<Progress>() };
-    progress.list.store(list, Ordering::Release);
-    if progress.half_done.swap(true, Ordering::AcqRel) {
+    if progress.list.swap(list, Ordering::AcqRel) == AWAITED {
         progress.late.queue();
     }
 }

@@ -14,7 +14,14 @@ ribs_wdk_abi::constants! {
     i32: MmCached;
     u32: NormalPagePriority, MdlMappingNoExecute;
 }
-ribs_wdk_abi::assert_layout!(MDL { Next, MdlFlags, MappedSystemVa, ByteCount, ByteOffset });
+ribs_wdk_abi::assert_layout!(MDL {
+    Next,
+    MdlFlags,
+    MappedSystemVa,
+    StartVa,
+    ByteCount,
+    ByteOffset
+});
 
 /// A locked MDL.
 #[derive(Clone, Copy)]
@@ -53,22 +60,43 @@ impl Mdl {
         unsafe { (*self.0.as_ptr()).ByteOffset }
     }
 
+    /// The MDL of the chain that holds byte `offset`, and the byte's address as
+    /// `MmGetMdlVirtualAddress` counts, which is not for use as a pointer.
+    #[inline]
+    pub(super) fn seek(mut self, mut offset: u32) -> Option<(*mut c_void, *mut c_void)> {
+        while offset >= self.length() {
+            core::hint::cold_path();
+            (offset, self) = (offset - self.length(), self.next()?);
+        }
+        // SAFETY: the promise of `new`.
+        let page = unsafe { (*self.0.as_ptr()).StartVa };
+        let address = page.wrapping_byte_add(self.offset_in_page() as usize + offset as usize);
+        Some((self.0.as_ptr().cast(), address))
+    }
+
+    /// Its system address, if it has one already.
+    #[inline]
+    pub fn mapped_address(self) -> Option<*mut u8> {
+        // SAFETY: the promise of `new`.
+        let (flags, address) =
+            unsafe { (self.0.as_ref().MdlFlags, self.0.as_ref().MappedSystemVa) };
+        (flags & (MDL_MAPPED_TO_SYSTEM_VA | MDL_SOURCE_IS_NONPAGED_POOL) != 0)
+            .then_some(address.cast())
+    }
+
     /// `MmGetSystemAddressForMdlSafe`: `None` if the system is short of addresses. A mapping that
     /// this makes ends when the MDL's owner unlocks or frees it.
     #[inline]
     pub fn system_address(self) -> Option<NonNull<u8>> {
-        let mdl = self.0.as_ptr();
-        // SAFETY: the promise of `new`. A kernel-mode mapping may be made at DISPATCH_LEVEL.
-        let address = unsafe {
-            if (*mdl).MdlFlags & (MDL_MAPPED_TO_SYSTEM_VA | MDL_SOURCE_IS_NONPAGED_POOL) != 0 {
-                (*mdl).MappedSystemVa
-            } else {
-                // Its type differs between sets of headers.
-                let priority = (NormalPagePriority | MdlMappingNoExecute) as _;
-                let anywhere = ptr::null_mut();
+        NonNull::new(self.mapped_address().unwrap_or_else(|| {
+            // Its type differs between sets of headers.
+            let priority = (NormalPagePriority | MdlMappingNoExecute) as _;
+            let (mdl, anywhere) = (self.0.as_ptr(), ptr::null_mut());
+            // SAFETY: the promise of `new`. A kernel-mode mapping may be made at DISPATCH_LEVEL.
+            unsafe {
                 MmMapLockedPagesSpecifyCache(mdl, nt::KernelMode, MmCached, anywhere, 0, priority)
             }
-        };
-        NonNull::new(address.cast())
+            .cast()
+        }))
     }
 }

@@ -1,18 +1,12 @@
 //! Mapping an MDL for a long time, during which the processor uses its memory too.
 
 use alloc::vec::Vec;
-use core::{ffi::c_void, sync::atomic::AtomicPtr, task::Poll};
+use core::{ffi::c_void, sync::atomic::AtomicPtr};
 
 use ibbus::Status;
-use ribs_wdk_abi::constants;
 
 use super::{DmaAdapter, Mapping, Mdl, PAGE_SIZE};
 use crate::{Dispatch, Passive};
-
-constants! { u32: DMA_SYNCHRONOUS_CALLBACK, DMA_FAIL_ON_BOUNCE; }
-
-/// Waiting for map registers could last for ever, as other such mappings hold theirs.
-const FLAGS: u32 = DMA_SYNCHRONOUS_CALLBACK | DMA_FAIL_ON_BOUNCE;
 
 /// Memory that the device reaches without a copy. Drop it at `PASSIVE_LEVEL`, once the device has
 /// stopped using it.
@@ -45,13 +39,9 @@ impl DmaAdapter {
                 self.mapping(passive, part, 1, || {}).map_err(|_| Status::NO_MEMORY)?;
             let mdl = AtomicPtr::new(mdl);
             // SAFETY: the mapping is new, and the part lies in the MDL.
-            let mapped = Dispatch::raise(|dispatch| unsafe {
-                mapping.map_with::<FLAGS>(dispatch, mdl.into_inner(), offset, part, to_device)
-            });
-            // A synchronous request is never left pending.
-            if let Poll::Ready(Err(status)) = mapped {
-                return Err(status);
-            }
+            Dispatch::raise(|dispatch| unsafe {
+                mapping.map_directly(dispatch, mdl.into_inner(), offset, part, to_device)
+            })?;
             pinned.0.push(mapping);
             (offset, in_page) = (offset + part, 0);
         }
