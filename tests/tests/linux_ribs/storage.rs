@@ -26,7 +26,7 @@ const SIZES: [usize; 2] = [32 << 20, 4 << 20];
 const DISKS: [Address; 2] = [Address { target: 0, lun: 0 }, Address { target: 0, lun: 1 }];
 const CONFIGFS: &str = "/sys/kernel/config/target";
 
-/// Only alpha gets an ACL.
+/// Alpha gets an ACL. So does `cabled`, to do the mixed I/O while alpha waits for its cable.
 #[test]
 fn s1_s2_ib_srpt_is_found_and_keeps_every_acknowledged_write() {
     let machines = [
@@ -55,11 +55,10 @@ fn s1_s2_ib_srpt_is_found_and_keeps_every_acknowledged_write() {
     a_host_that_starts_later_finds_the_disks_by_itself(&mut site);
     commands_and_task_management_are_answered(&mut site);
     aborts_are_answered(&mut site, &tap);
-    mixed_io_matches_the_backing_file(&mut site, &tap);
 
     let mut load = DiskLoad::new(2, DISKS[1], small);
     load.max_blocks = 128;
-    the_cable_is_pulled(&mut site, &mut load);
+    the_cable_is_pulled(&mut site, &mut load, &tap);
     the_target_is_unloaded(&mut site, &mut load, &initiator);
     forgeries::s2_a_credit_request_follows_the_login(&mut site, &tap);
     forgeries::malformed_srp_replies_are_refused(&mut site);
@@ -99,13 +98,13 @@ fn load_target() -> String {
 }
 
 /// The port is off meanwhile, so that no login finds only one of the disks.
-fn allow(initiator: &str) -> String {
+fn allow(initiators: &str) -> String {
     on_each_port(&format!(
         "echo 0 >$tpg/enable
-         for lun in 0 1; do
-             mkdir -p $tpg/acls/{initiator}/lun_$lun
-             ln -s $tpg/lun/lun_$lun $tpg/acls/{initiator}/lun_$lun/disk
-         done
+         for initiator in {initiators}; do for lun in 0 1; do
+             mkdir -p $tpg/acls/$initiator/lun_$lun
+             ln -s $tpg/lun/lun_$lun $tpg/acls/$initiator/lun_$lun/disk
+         done; done
          echo 1 >$tpg/enable"
     ))
 }
@@ -151,11 +150,14 @@ fn each_mode_finds_a_late_target_when_it_should(site: &mut Site) {
     await_devices(site, polling, 2);
     assert_eq!([alpha, cabled].map(|machine| devices(site.world(), machine)), [[], []]);
     [never, alpha].into_iter().for_each(|machine| rescan(site, machine));
+    await_devices(site, alpha, 2);
+    assert_eq!([never, cabled].map(|machine| devices(site.world(), machine)), [[], []]);
     // The links of `never` and `cabled` drop and come back.
     for card in [site.cards[1].guid, site.cards[3].guid] {
         site.world().fabric.set_plugged(card, 1, true);
     }
-    [alpha, cabled].into_iter().for_each(|machine| await_devices(site, machine, 2));
+    await_devices(site, cabled, 2);
+    assert_eq!(devices(site.world(), never), []);
     let story =
         ["DriverEntry of RibsIou", r"AddDevice of RibsIou for RIBS\V", "AddDevice of RibsSrp"];
     assert!(traced(site.world(), "alpha", &story) && traced(site.world(), "polling", &story));
@@ -190,15 +192,14 @@ fn the_log_has_what_the_acl_needs(site: &mut Site) -> String {
         entries.map(|entry| entry.text).find(|text| text.contains("no ACL for this initiator"));
     let initiator =
         line.unwrap().split(' ').find(|word| word.starts_with("0x")).unwrap().to_owned();
-    site.run(&allow(&initiator));
-    await_disks(site);
+    site.run(&allow(&format!("{initiator} 0x{:032x}", site.cards[3].guid.0)));
+    await_disks(site, site.machines[0]);
     initiator
 }
 
-fn await_disks(site: &mut Site) {
-    let alpha = site.machines[0];
+fn await_disks(site: &mut Site, machine: MachineId) {
     let units = site.wait_for("both disks", |world| {
-        Some(world[alpha].storage_adapter("scsi0")?.units()).filter(|units| units.len() == 2)
+        Some(world[machine].storage_adapter("scsi0")?.units()).filter(|units| units.len() == 2)
     });
     assert!(
         units.iter().all(|it| it.name == "LIO-ORG FILEIO" && DISKS.contains(&it.address)),
@@ -213,18 +214,22 @@ fn a_host_that_starts_later_finds_the_disks_by_itself(site: &mut Site) {
         site.wait_for("the card to stop", |_| disabled.take()).unwrap();
         site.world()[machine].enable(&hca);
     }
-    await_disks(site);
+    await_disks(site, site.machines[0]);
 }
 
 fn execute(site: &mut Site, operation: Operation) -> Reply {
-    execute_on(site, DISKS[1], operation)
+    execute_on(site, site.machines[0], DISKS[1], operation)
+}
+
+fn await_ready(site: &mut Site, disk: Address) {
+    await_ready_on(site, site.machines[0], disk);
 }
 
 /// Reads until that succeeds, as a class driver does when it gets a unit attention.
-fn await_ready(site: &mut Site, disk: Address) {
+fn await_ready_on(site: &mut Site, machine: MachineId, disk: Address) {
     const UNIT_ATTENTION: u8 = 6;
     for _ in 0..60 {
-        let reply = execute_on(site, disk, block_command(0, Payload::In(512)));
+        let reply = execute_on(site, machine, disk, block_command(0, Payload::In(512)));
         match reply.srb_status {
             _ if reply.is_success() => return,
             SRB_STATUS_SELECTION_TIMEOUT => pause(site, 1),
@@ -239,8 +244,8 @@ fn submit(site: &mut Site, disk: Address, operation: Operation) -> Submitted {
     site.world()[alpha].storage_adapter("scsi0").unwrap().submit(disk, operation)
 }
 
-fn execute_on(site: &mut Site, disk: Address, operation: Operation) -> Reply {
-    let request = submit(site, disk, operation);
+fn execute_on(site: &mut Site, machine: MachineId, disk: Address, operation: Operation) -> Reply {
+    let request = site.world()[machine].storage_adapter("scsi0").unwrap().submit(disk, operation);
     site.wait_for("a reply", |_| request.take())
 }
 
@@ -285,9 +290,17 @@ fn aborts_are_answered(site: &mut Site, tap: &Wiretap) {
 
 /// Runs `load` until `stop` says so. That hears whether the load is done.
 fn work_until(site: &mut Site, load: &mut DiskLoad, stop: impl Fn(&DiskLoad, bool) -> bool) {
-    let alpha = site.machines[0];
+    work_on(site, site.machines[0], load, stop);
+}
+
+fn work_on(
+    site: &mut Site,
+    machine: MachineId,
+    load: &mut DiskLoad,
+    stop: impl Fn(&DiskLoad, bool) -> bool,
+) {
     site.wait_for("the disk's requests", |world| {
-        let is_done = load.step(world[alpha].storage_adapter("scsi0")).unwrap();
+        let is_done = load.step(world[machine].storage_adapter("scsi0")).unwrap();
         stop(load, is_done).then_some(())
     });
 }
@@ -297,18 +310,14 @@ fn work(site: &mut Site, load: &mut DiskLoad, bytes: usize) {
     work_until(site, load, |_, is_done| is_done);
 }
 
-fn mixed_io_matches_the_backing_file(site: &mut Site, tap: &Wiretap) {
-    tap.seen().unanswered.clear();
-    let mut load = DiskLoad::new(1, DISKS[0], SIZES[0]);
-    load.budget = 256 << 20;
+fn mixed_io_matches_the_backing_file(site: &mut Site, load: &mut DiskLoad) {
     // In parts, as each wait has a limit.
     for part in 1..=16 {
-        work_until(site, &mut load, |load, is_done| {
+        work_on(site, site.machines[3], load, |load, is_done| {
             is_done || part < 16 && load.moved > part << 24
         });
     }
     assert!(load.failures.is_empty() && load.moved >= 256 << 20, "{:?}", load.failures);
-    assert_eq!(tap.seen().deepest, 32);
     let expected = sha1_smol::Sha1::from(load.disk()).digest();
     assert_eq!(site.run("sha1sum <disk0"), format!("{expected}  -\n"));
 }
@@ -343,8 +352,10 @@ fn io_resumes(site: &mut Site, load: &mut DiskLoad) {
 }
 
 /// It stays out until Linux has used up its retries, and for longer than a command's timeout.
-fn the_cable_is_pulled(site: &mut Site, load: &mut DiskLoad) {
-    let card = site.cards[0].guid;
+fn the_cable_is_pulled(site: &mut Site, load: &mut DiskLoad, tap: &Wiretap) {
+    let (card, cabled, clock) = (site.cards[0].guid, site.machines[3], site.world().clock.clone());
+    await_disks(site, cabled);
+    await_ready_on(site, cabled, DISKS[0]);
     begin_writes(site, load);
     site.world().fabric.set_plugged(card, 1, false);
     load.budget = 0;
@@ -352,8 +363,17 @@ fn the_cable_is_pulled(site: &mut Site, load: &mut DiskLoad) {
     let (cdb, timeout) = (vec![0x12, 0, 0, 0, 36, 0], Duration::from_secs(10));
     let held =
         submit(site, DISKS[0], Operation::Command { cdb, payload: Payload::In(36), timeout });
-    pause(site, 20);
+    let until = clock.now() + Duration::from_secs(20);
+
+    let mut mixed = DiskLoad::new(1, DISKS[0], SIZES[0]);
+    mixed.budget = 256 << 20;
+    tap.seen().unanswered.clear();
+    tap.seen().deepest = 0;
+    work_on(site, cabled, &mut mixed, |_, _| clock.now() >= until);
+    assert_eq!(tap.seen().deepest, 32);
+
     site.world().fabric.set_plugged(card, 1, true);
+    mixed_io_matches_the_backing_file(site, &mut mixed);
     assert!(site.wait_for("the command that waited", |_| held.take()).is_success());
     work(site, load, 0);
     check_file(site, load);
@@ -372,7 +392,7 @@ fn the_target_is_unloaded(site: &mut Site, load: &mut DiskLoad, initiator: &str)
 
     // Nobody asks for a scan now.
     site.run(&format!("{}\n{}", load_target(), allow(initiator)));
-    await_disks(site);
+    await_disks(site, alpha);
     work(site, load, 0);
     check_file(site, load);
     io_resumes(site, load);

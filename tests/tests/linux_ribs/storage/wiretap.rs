@@ -1,4 +1,4 @@
-//! What passes between alpha and Linux on the fabric.
+//! What passes between the initiators and Linux on the fabric.
 
 use std::{
     cell::{RefCell, RefMut},
