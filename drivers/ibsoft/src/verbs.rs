@@ -194,7 +194,7 @@ impl Provider for Device {
         _: &Passive,
         max_length: u32,
         max_pieces: u32,
-        _: Callback,
+        _: Option<Callback>,
     ) -> Result<Mapping> {
         if max_length == 0 {
             return Err(Status::INVALID_PARAMETER);

@@ -121,6 +121,10 @@ impl Channel {
         self.sending += usize::from(posted.status == Status::SUCCESS);
     }
 
+    pub fn is_severed(&self) -> bool {
+        self.is_severed
+    }
+
     /// Whether it has been severed, and the HCA has stopped serving the target.
     pub fn is_cut_off(&self) -> bool {
         self.is_severed && self.has_failed

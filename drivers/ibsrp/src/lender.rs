@@ -39,16 +39,11 @@ struct Slot {
     fmrs: Vec<Fmr>,
     /// A bit for each of those that has been given keys.
     live: u8,
+    /// It never pends, since a bus reset could not cancel that.
     mapping: Mapping,
-    awaited: Arc<Awaited>,
+    /// How many callbacks are still to come.
+    revocations: Arc<AtomicU32>,
     stage: Stage,
-}
-
-/// How many callbacks are still to come.
-#[derive(Default)]
-struct Awaited {
-    map: AtomicU32,
-    revocations: AtomicU32,
 }
 
 const TABLE_FMR: usize = MAX_PIECES;
@@ -56,7 +51,6 @@ const TABLE_FMR: usize = MAX_PIECES;
 #[derive(Clone, Copy)]
 enum Stage {
     Free,
-    /// Or about to be, while a callback is awaited.
     Mapped,
     Lent(Loan),
 }
@@ -68,7 +62,7 @@ fn room<T>(capacity: usize) -> Result<Vec<T>> {
 }
 
 impl Lender {
-    /// `dpc` is queued when something that was pending has happened.
+    /// `dpc` is queued when a revocation has ended.
     #[inline(never)]
     pub fn new(
         passive: &Passive,
@@ -86,15 +80,18 @@ impl Lender {
         Ok(Self { slots, tables, segments })
     }
 
-    /// See [`ribs_srp::Transport::lend`].
+    /// See [`ribs_srp::Transport::lend`]. It is pending while it lacks map registers, and another
+    /// slot has some to give back.
     pub fn lend(&mut self, index: usize, srb: &Srb, transfer: Transfer) -> Poll<Result<Loan>> {
         let slot = self.slots.get_mut(index).ok_or(Status::INVALID_PARAMETER)?;
         match slot.stage {
-            Stage::Free => slot.map(srb, transfer)?,
+            Stage::Free => match slot.map(srb, transfer) {
+                Ok(()) => {}
+                Err(status) => return self.wait_or_fail(status),
+            },
             Stage::Mapped => {}
             Stage::Lent(loan) => return Poll::Ready(Ok(loan)),
         }
-        ready!(arrived(&slot.awaited.map));
 
         let [whole, piece] = &mut self.segments;
         // SAFETY: the map has succeeded.
@@ -120,6 +117,15 @@ impl Lender {
         Poll::Ready(Ok(loan))
     }
 
+    fn wait_or_fail(&self, status: Status) -> Poll<Result<Loan>> {
+        let is_lending = self.slots.iter().any(|slot| !matches!(slot.stage, Stage::Free));
+        if status == Status::NO_MEMORY && is_lending {
+            Poll::Pending
+        } else {
+            Poll::Ready(Err(status))
+        }
+    }
+
     /// See [`ribs_srp::Transport::revoke`].
     ///
     /// # Safety
@@ -129,13 +135,16 @@ impl Lender {
         let Some(slot) = self.slots.get_mut(index) else { return Poll::Ready(()) };
         for (bit, fmr) in slot.fmrs.iter_mut().enumerate() {
             if slot.live & 1 << bit != 0 {
-                _ = expecting(&slot.awaited.revocations, || fmr.revoke());
+                // The callback may come before the verb returns.
+                slot.revocations.fetch_add(1, Ordering::AcqRel);
+                if fmr.revoke().is_ready() {
+                    slot.revocations.fetch_sub(1, Ordering::AcqRel);
+                }
             }
         }
         slot.live = 0;
-        ready!(arrived(&slot.awaited.map));
         if !is_cut_off {
-            ready!(arrived(&slot.awaited.revocations));
+            ready!(arrived(&slot.revocations));
         }
         if !matches!(slot.stage, Stage::Free) {
             // SAFETY: the map has succeeded, and its keys are dead, or no QP is left to use them.
@@ -147,17 +156,17 @@ impl Lender {
 
     /// Whether a key that has been taken back may still work.
     pub fn is_revoking(&self) -> bool {
-        self.slots.iter().any(|slot| arrived(&slot.awaited.revocations).is_pending())
+        self.slots.iter().any(|slot| arrived(&slot.revocations).is_pending())
     }
 }
 
 impl Slot {
     fn new(passive: &Passive, hca: &Hca, pd: &Pd, dpc: &Arc<Dpc>) -> Result<Self> {
-        let awaited = Arc::try_new(Awaited::default()).map_err(|_| Status::NO_MEMORY)?;
-        let callback = |count: fn(&Awaited) -> &AtomicU32| {
-            let (awaited, dpc) = (awaited.clone(), dpc.clone());
+        let revocations = Arc::try_new(AtomicU32::new(0)).map_err(|_| Status::NO_MEMORY)?;
+        let callback = || {
+            let (revocations, dpc) = (revocations.clone(), dpc.clone());
             move || {
-                count(&awaited).fetch_sub(1, Ordering::AcqRel);
+                revocations.fetch_sub(1, Ordering::AcqRel);
                 dpc.queue();
             }
         };
@@ -168,19 +177,19 @@ impl Slot {
                 ..=TABLE_FMR => Access::REMOTE_READ,
                 _ => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
             };
-            fmrs.push(pd.create_fmr(passive, pages, access, callback(|it| &it.revocations))?);
+            fmrs.push(pd.create_fmr(passive, pages, access, callback())?);
         }
-        let mapping =
-            hca.create_mapping(passive, MAX_TRANSFER, MAX_SEGMENTS, callback(|it| &it.map))?;
-        Ok(Self { fmrs, live: 0, mapping, awaited, stage: Stage::Free })
+        let mapping = hca.create_synchronous_mapping(passive, MAX_TRANSFER, MAX_SEGMENTS)?;
+        Ok(Self { fmrs, live: 0, mapping, revocations, stage: Stage::Free })
     }
 
     fn map(&mut self, srb: &Srb, Transfer { direction, length }: Transfer) -> Result {
         let (mdl, offset) = srb.buffer().ok_or(Status::INVALID_PARAMETER)?;
         // SAFETY: nothing is mapped, and the request is not completed before `revoke` is ready.
-        let map = || unsafe { self.mapping.map(mdl, offset, length, direction) };
-        if let Poll::Ready(result) = expecting(&self.awaited.map, map) {
-            result?;
+        match unsafe { self.mapping.map(mdl, offset, length, direction) } {
+            Poll::Ready(result) => result?,
+            // The edge rules it out.
+            Poll::Pending => return Err(Status::DEVICE_ERROR),
         }
         self.stage = Stage::Mapped;
         Ok(())
@@ -198,14 +207,4 @@ impl Slot {
 
 fn arrived(awaited: &AtomicU32) -> Poll<()> {
     if awaited.load(Ordering::Acquire) == 0 { Poll::Ready(()) } else { Poll::Pending }
-}
-
-/// Counts the callback of a verb that pends, which may come before the verb returns.
-fn expecting<T>(awaited: &AtomicU32, verb: impl FnOnce() -> Poll<T>) -> Poll<T> {
-    awaited.fetch_add(1, Ordering::AcqRel);
-    let result = verb();
-    if result.is_ready() {
-        awaited.fetch_sub(1, Ordering::AcqRel);
-    }
-    result
 }

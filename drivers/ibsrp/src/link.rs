@@ -156,7 +156,8 @@ impl Link {
                 (None, None) => Ok(()),
             },
             Phase::Online { .. } => {
-                let fault = self.target.with(|initiator, _, _| initiator.take_fault()).flatten();
+                let fault =
+                    self.target.with(|initiator, wire, _| wire.take_fault(initiator)).flatten();
                 fault.or(letter.ended).map_or(Ok(()), Err)
             }
         }
@@ -238,7 +239,6 @@ impl Link {
         });
         // The target may have sent already, and the CQ is not yet armed.
         self.dpc.queue();
-        self.target.adapter.bus_changed();
         Ok(())
     }
 

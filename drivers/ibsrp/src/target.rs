@@ -3,7 +3,7 @@
 use core::{task::Poll, time::Duration};
 
 use ibbus::Status;
-use ribs_srp::{Initiator, Loan, Outcome, Transfer, Transport};
+use ribs_srp::{Fault, Initiator, Loan, Outcome, Transfer, Transport};
 use ribs_storport::Adapter;
 use ribs_wdm::{Dispatch, Event, Next, SpinLock, time, warn};
 use ribs_wire::srp::ResponseCode;
@@ -15,7 +15,7 @@ const BATCHES: usize = 16;
 
 pub struct Target {
     state: SpinLock<State>,
-    pub adapter: Adapter,
+    adapter: Adapter,
     /// Its SCSI ID.
     id: u8,
     /// The adapter's thread.
@@ -39,6 +39,15 @@ pub struct Wire {
 }
 
 impl Wire {
+    /// Why to end the connection. That waits while a bus reset is cutting the channel off: a target
+    /// that hears of the end would no longer acknowledge the sends that have to complete first.
+    pub fn take_fault(&self, initiator: &mut Initiator<Io>) -> Option<Fault> {
+        match self.channel.as_ref().is_some_and(Channel::is_severed) && initiator.is_lending() {
+            true => None,
+            false => initiator.take_fault(),
+        }
+    }
+
     /// Gives up a channel that has ended, once every key that was lent by it is dead. Until then
     /// there must be no other.
     pub fn retire(&mut self, initiator: &Initiator<Io>) -> Poll<Option<Channel>> {
@@ -163,8 +172,8 @@ impl Target {
         if luns_changed {
             self.adapter.bus_changed();
         }
-        if let Some((lun, code)) = refusal {
-            self.report_refusal(lun, code);
+        if refusal.is_some() {
+            self.report_refusals(refusal);
         }
         if wake {
             self.wake.set();
@@ -173,8 +182,11 @@ impl Target {
     }
 
     #[inline(never)]
-    fn report_refusal(&self, lun: u8, code: ResponseCode) {
-        warn!("LUN {lun} of SCSI target {} fails until it can be reset: {code:?}", self.id);
+    fn report_refusals(&self, mut next: Option<(u8, ResponseCode)>) {
+        while let Some((lun, code)) = next {
+            warn!("LUN {lun} of SCSI target {} fails until it can be reset: {code:?}", self.id);
+            next = self.state.with(|state| state.initiator.as_mut()?.take_refusal());
+        }
     }
 }
 

@@ -150,14 +150,16 @@ unsafe impl Dma for Windows {
         passive: &Passive,
         max_length: u32,
         max_segments: u32,
-        ready: Callback,
+        ready: Option<Callback>,
     ) -> Result<Mapping> {
         if max_length == 0 || max_segments == 0 {
             return Err(Status::INVALID_PARAMETER);
         }
         // SAFETY: the mapping calls it from a DPC, one call at a time, until it is dropped.
-        let ready = move || unsafe { ready.call() };
-        self.adapter.mapping(passive, max_length, max_segments, ready).map_err(no_memory)
+        let call = move || ready.iter().for_each(|ready| unsafe { ready.call() });
+        let mapping =
+            self.adapter.mapping(passive, max_length, max_segments, call).map_err(no_memory)?;
+        Ok(if ready.is_some() { mapping } else { mapping.synchronous() })
     }
 
     #[inline]

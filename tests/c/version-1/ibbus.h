@@ -685,7 +685,8 @@ typedef struct {
     // IRQL: PASSIVE_LEVEL
     IB_DESTROY free_dma;
     // Sets aside what it takes to map, one after another, buffers of up to `max_length` bytes in
-    // up to `max_segments` pieces. `ready` is called when a pending `map` has finished.
+    // up to `max_segments` pieces. `ready` is called when a pending `map` has finished. If it is
+    // null, `map` is never pending, and gives IB_STATUS_NO_MEMORY where it would have to wait.
     // IRQL: PASSIVE_LEVEL
     IB_STATUS (*create_mapping)(IB_HANDLE hca, UINT32 max_length, UINT32 max_segments, const IB_CALLBACK *ready, IB_HANDLE *mapping);
     // Destroys a mapping that is neither pending nor mapped.

@@ -141,7 +141,7 @@ impl<P: Platform> Provider for Device<P> {
         passive: &Passive,
         max_length: u32,
         max_segments: u32,
-        ready: Callback,
+        ready: Option<Callback>,
     ) -> Result<Self::Mapping> {
         self.platform.create_mapping(passive, max_length, max_segments, ready)
     }

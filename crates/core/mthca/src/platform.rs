@@ -67,7 +67,7 @@ pub unsafe trait Dma {
         _: &Passive,
         max_length: u32,
         max_segments: u32,
-        ready: Callback,
+        ready: Option<Callback>,
     ) -> Result<Self::Mapping>;
     /// # Safety
     ///

@@ -67,9 +67,16 @@ impl Command {
         self.transfer.is_some_and(|transfer| transfer.direction == Direction::TO_DEVICE)
     }
 
-    /// One without data may, as FORMAT UNIT does.
+    /// One without data may, as FORMAT UNIT does, unless it is known not to.
     pub(crate) fn may_change_the_medium(&self) -> bool {
-        self.transfer.is_none() || self.writes()
+        const TEST_UNIT_READY: u8 = 0x00;
+        const VERIFY: [u8; 3] = [0x2f, 0xaf, 0x8f];
+        const PRE_FETCH: [u8; 2] = [0x34, 0x90];
+        // However late it is, it stores only what a read would give.
+        const SYNCHRONIZE_CACHE: [u8; 2] = [0x35, 0x91];
+        let [code, ..] = self.cdb;
+        let harmless = [&[TEST_UNIT_READY][..], &VERIFY, &PRE_FETCH, &SYNCHRONIZE_CACHE];
+        self.writes() || self.transfer.is_none() && !harmless.iter().any(|it| it.contains(&code))
     }
 
     /// Whether it only asks what logical units there are.

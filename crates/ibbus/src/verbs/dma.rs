@@ -10,7 +10,7 @@ use core::{
 #[cfg(doc)]
 use super::Verbs;
 use super::{
-    Direction, DmaAddresses, Hca, Segment,
+    Callback, Direction, DmaAddresses, Hca, Segment,
     objects::{Handler, Object},
 };
 use crate::{Passive, Result, Status, kept::Kept, status::output};
@@ -32,11 +32,30 @@ impl Hca {
         max_segments: u32,
         ready: impl Fn() + Send + Sync + 'static,
     ) -> Result<Mapping> {
-        let (handler, ready) = Handler::new(ready)?;
-        let verb = self.verbs().create_mapping;
+        self.new_mapping(max_length, max_segments, Some(Handler::new(ready)?))
+    }
+
+    /// As [`Self::create_mapping`], for maps that are never pending.
+    pub fn create_synchronous_mapping(
+        &self,
+        _: &Passive,
+        max_length: u32,
+        max_segments: u32,
+    ) -> Result<Mapping> {
+        self.new_mapping(max_length, max_segments, None)
+    }
+
+    fn new_mapping(
+        &self,
+        max_length: u32,
+        max_segments: u32,
+        ready: Option<(Handler, Callback)>,
+    ) -> Result<Mapping> {
+        let (handler, ready) = ready.unzip();
+        let (verb, ready) = (self.verbs().create_mapping, ready.as_ref());
         // SAFETY: the handle is live, and the handler outlives the mapping.
         let handle =
-            output(|out| unsafe { verb(self.handle(), max_length, max_segments, &ready, out) })?;
+            output(|out| unsafe { verb(self.handle(), max_length, max_segments, ready, out) })?;
         let object = self.own(handle, self.verbs().destroy_mapping);
         self.keep(MappingParts { object, _ready: handler }).map(Mapping)
     }
@@ -95,7 +114,7 @@ pub struct Mapping(Kept<MappingParts>);
 
 struct MappingParts {
     object: Object,
-    _ready: Handler,
+    _ready: Option<Handler>,
 }
 
 impl Mapping {

@@ -77,7 +77,7 @@ pub trait Provider: Sized + Sync {
         passive: &Passive,
         max_length: u32,
         max_segments: u32,
-        ready: Callback,
+        ready: Option<Callback>,
     ) -> Result<Self::Mapping>;
     fn destroy_mapping(&self, passive: &Passive, mapping: Self::Mapping);
     /// # Safety
@@ -283,9 +283,9 @@ entry_points! {
         P::free_dma(&*hca.cast(), &Passive::assume(), take(buffer));
     }
 
-    fn create_mapping(hca: Handle, length: u32, segments: u32, ready: &Callback, out: &mut Handle) -> Status {
+    fn create_mapping(hca: Handle, length: u32, segments: u32, ready: Option<&Callback>, out: &mut Handle) -> Status {
         let (hca, passive) = (&*hca.cast::<P>(), &Passive::assume());
-        let made = hca.create_mapping(passive, length, segments, *ready);
+        let made = hca.create_mapping(passive, length, segments, ready.copied());
         issue_handle(made, out, |mapping| hca.destroy_mapping(passive, mapping))
     }
 

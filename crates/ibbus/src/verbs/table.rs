@@ -75,12 +75,13 @@ pub struct Verbs {
     pub free_dma: Destroy,
 
     /// Sets aside what it takes to map, one after another, buffers of up to `max_length` bytes in
-    /// up to `max_segments` pieces. `ready` is called when a pending `map` has finished.
+    /// up to `max_segments` pieces. `ready` is called when a pending `map` has finished. If it is
+    /// null, `map` is never pending, and gives [`Status::NO_MEMORY`] where it would have to wait.
     pub create_mapping: unsafe extern "efiapi" fn(
         hca: Handle,
         max_length: u32,
         max_segments: u32,
-        ready: &Callback,
+        ready: Option<&Callback>,
         mapping: &mut Handle,
     ) -> Status,
     /// Destroys a mapping that is neither pending nor mapped.

@@ -62,6 +62,8 @@ pub(crate) struct Channel {
     /// The request limit, with what is still on its way to the initiator.
     limit: i64,
     stalled: Vec<Command>,
+    /// The LUN and the response of each reset that is yet to be answered.
+    resets: Vec<(u8, Vec<u8>)>,
 }
 
 impl Channel {
@@ -100,6 +102,7 @@ impl Channel {
             inbox: Inbox::default(),
             limit: credits.into(),
             stalled: Vec::new(),
+            resets: Vec::new(),
         }
     }
 
@@ -232,6 +235,10 @@ impl Channel {
                 self.has_failed = true;
             }
         }
+        let answered = self.resets.extract_if(.., |(lun, _)| !faults.slow_to_reset.contains(lun));
+        for (_, response) in answered.collect::<Vec<_>>() {
+            self.respond(response, faults);
+        }
         let is_due = |it: &mut Command| !faults.stalled.contains(&((it.header.lun() >> 48) as u8));
         for command in self.stalled.extract_if(.., is_due).collect::<Vec<_>>() {
             self.execute(command, disks, faults);
@@ -265,13 +272,16 @@ impl Channel {
                 && (request.function() == TaskFunction::LOGICAL_UNIT_RESET
                     || it.tag() == request.task_tag())
         };
-        if request.function() == TaskFunction::LOGICAL_UNIT_RESET {
-            faults.stuck.retain(|&(lun, ..)| lun as u64 != request.lun() >> 48);
-        }
         let credits = 1 + self.stalled.extract_if(.., is_ended).count() as u32;
         let header = response(request.tag()).with_request_limit_delta(credits);
         let header = header.with_flags(ResponseFlags::RESPONSE_VALID).with_response_length(4);
-        self.respond([&header.0[..], &[0; 4]].concat(), faults);
+        let (response, lun) = ([&header.0[..], &[0; 4]].concat(), (request.lun() >> 48) as u8);
+        if request.function() == TaskFunction::LOGICAL_UNIT_RESET {
+            faults.stuck.retain(|stuck| stuck.0 != usize::from(lun));
+            self.resets.push((lun, response));
+        } else {
+            self.respond(response, faults);
+        }
     }
 
     fn execute(&mut self, command: Command, disks: &[Vec<u8>], faults: &mut Faults) {

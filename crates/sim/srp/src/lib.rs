@@ -57,6 +57,8 @@ pub struct Faults {
     pub sticking: BTreeSet<u8>,
     /// The LUN, offset and data of each. They outlast their channel, but not a reset of their unit.
     pub stuck: Vec<(usize, usize, Vec<u8>)>,
+    /// A reset of one of these logical units is not answered until the unit is taken out.
+    pub slow_to_reset: BTreeSet<u8>,
     /// Sees each response of device management or of the connection manager.
     pub mads: Option<Meddler<Mad>>,
     /// Sees each SRP response.

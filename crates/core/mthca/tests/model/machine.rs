@@ -368,7 +368,13 @@ unsafe impl Dma for Rig {
         })
     }
 
-    fn create_mapping(&self, _: &Passive, _: u32, _: u32, _: Callback) -> Result<Self::Mapping> {
+    fn create_mapping(
+        &self,
+        _: &Passive,
+        _: u32,
+        _: u32,
+        _: Option<Callback>,
+    ) -> Result<Self::Mapping> {
         Err(Status::UNSUPPORTED)
     }
 

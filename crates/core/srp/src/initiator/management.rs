@@ -1,6 +1,7 @@
 //! Aborts and resets. If the target does not do as it is asked, the channel is ended, and a reset
 //! [is owed](super::doubts) before the next command.
 
+use alloc::collections::VecDeque;
 use core::time::Duration;
 
 use ribs_wire::srp::{self, IuType, ResponseCode, TaskFunction, TskMgmt};
@@ -194,13 +195,22 @@ impl<R: Request> Initiator<R> {
             return Err(Fault::ManagementRefused(code));
         }
         first.settle();
-        for tag in unanswered {
-            if self.overtaken.len() == self.slots.len() {
-                self.overtaken.pop_front();
-            }
-            self.overtaken.push_back(tag);
+        unanswered.for_each(|tag| overtake(&mut self.overtaken, self.slots.len(), tag));
+        // A reset may end an earlier one without a response.
+        if let Scope::Unit(lun) = scope
+            && let Some(tag) = self.clear_doubt(lun)
+        {
+            overtake(&mut self.overtaken, self.slots.len(), tag);
         }
         self.end_slots(scope.outcome(), |slot| scope.covers(&slot.task.command));
         Ok(true)
     }
+}
+
+/// Keeps the latest `room` tags.
+fn overtake(overtaken: &mut VecDeque<u64>, room: usize, tag: u64) {
+    if overtaken.len() == room {
+        overtaken.pop_front();
+    }
+    overtaken.push_back(tag);
 }

@@ -14,7 +14,7 @@ use doubts::Doubts;
 use ibbus::Status;
 use management::Management;
 pub use management::{MANAGEMENT_TIMEOUT, Scope};
-use ribs_wire::srp::{Header, IuType, ResponseCode};
+use ribs_wire::srp::{Header, IuType};
 
 use crate::{Command, Fault, Loan, Luns, Transfer};
 
@@ -122,10 +122,9 @@ pub struct Initiator<R> {
     /// No command is sent while there is any. Only the first is under way.
     managing: VecDeque<Management<R>>,
     doubts: Doubts,
-    refusal: Option<(u8, ResponseCode)>,
     /// The units that have been sent a command.
     addressed: Luns,
-    /// The tags of the latest commands that task management has ended on this channel, as many as
+    /// The tags of the latest requests that task management has ended on this channel, as many as
     /// there are slots. The response to each may still come.
     overtaken: VecDeque<u64>,
     /// What the target's requests are owed.
@@ -157,7 +156,6 @@ impl<R: Request> Initiator<R> {
             slots,
             managing: queue(CAPACITY)?,
             doubts: Doubts::new()?,
-            refusal: None,
             addressed: Luns::default(),
             overtaken: queue(depth)?,
             replies: queue(MAX_REPLIES)?,
@@ -213,6 +211,7 @@ impl<R: Request> Initiator<R> {
     /// A login has succeeded.
     pub fn connected(&mut self, credits: i32) {
         (self.state, self.credits, self.fault) = (State::Online, credits, None);
+        self.luns_changed = true;
     }
 
     /// Gives the channel up, if there is one, and with it the commands that are under way.
@@ -253,16 +252,19 @@ impl<R: Request> Initiator<R> {
         self.end_waiting(Outcome::Unreachable, |_| true);
     }
 
-    /// Whether the target has said that its logical units have changed, since this was last asked.
+    /// Whether to scan for logical units now: after a login, or as the target has said that they
+    /// have changed. That is put off while a reset is owed.
     pub fn take_lun_change(&mut self) -> bool {
-        mem::take(&mut self.luns_changed)
+        !self.doubts.hold_up_a_scan() && mem::take(&mut self.luns_changed)
     }
 
     /// When to call [`Self::advance`], if nothing else happens first.
     pub fn deadline(&self) -> Option<Duration> {
         match self.state {
             State::Holding { until } => Some(until),
-            State::Online => self.management_deadline(),
+            State::Online => {
+                self.management_deadline().into_iter().chain(self.doubts.deadline()).min()
+            }
             State::Closed | State::Offline => None,
         }
     }
@@ -270,6 +272,7 @@ impl<R: Request> Initiator<R> {
     /// Does all that can be done. Call it after every other call, and whenever the transport may
     /// have made progress.
     pub fn advance(&mut self, now: Duration, transport: &mut impl Transport<R>) {
+        self.doubts.expire(now);
         if self.deadline().is_some_and(|deadline| deadline <= now) {
             if self.is_online() {
                 self.lose(now, Fault::ManagementTimedOut);
@@ -282,7 +285,7 @@ impl<R: Request> Initiator<R> {
             self.revoke(transport);
             let progress = self.finish_management()
                 || self.is_online()
-                    && self.send_one(transport).unwrap_or_else(|status| {
+                    && self.send_one(now, transport).unwrap_or_else(|status| {
                         self.lose(now, status.into());
                         true
                     });
@@ -306,26 +309,34 @@ impl<R: Request> Initiator<R> {
     }
 
     /// Says whether it has got anywhere.
-    fn send_one(&mut self, transport: &mut impl Transport<R>) -> ibbus::Result<bool> {
+    fn send_one(
+        &mut self,
+        now: Duration,
+        transport: &mut impl Transport<R>,
+    ) -> ibbus::Result<bool> {
         if !transport.has_room() {
             Ok(false)
         } else if let Some(reply) = self.replies.pop_front() {
             transport.send(&reply.0).map(|()| true)
         } else if self.managing.is_empty() {
-            self.send_command(transport)
+            self.send_command(now, transport)
         } else {
             self.send_management(transport)
         }
     }
 
     /// A unit's commands go in their order, and one whose loan is pending holds up the others.
-    fn send_command(&mut self, transport: &mut impl Transport<R>) -> ibbus::Result<bool> {
+    fn send_command(
+        &mut self,
+        now: Duration,
+        transport: &mut impl Transport<R>,
+    ) -> ibbus::Result<bool> {
         // The last credit is for task management, unless it is the only one that we would ever get.
         let awaits_answer = |slot: &Slot<R>| matches!(slot.stage, Stage::Sent { .. });
         if self.credits <= self.slots.iter().flatten().any(awaits_answer).into() {
             return Ok(false);
         }
-        if self.send_reset(transport)? {
+        if self.send_reset(now, transport)? {
             return Ok(true);
         }
         let next = || {

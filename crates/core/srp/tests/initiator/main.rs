@@ -13,6 +13,7 @@ use ribs_wire::srp::{
 use rig::{GOOD, HOLD, LENGTH, Rig, management_response, response};
 use zerocopy::FromBytes;
 
+const INQUIRY: u8 = 0x12;
 const LUNS_CHANGED: [u8; 14] = [0x70, 0, 6, 0, 0, 0, 0, 6, 0, 0, 0, 0, 0x3f, 0x0e];
 
 fn credit_request(tag: u64, delta: i32) -> [u8; 16] {
@@ -189,6 +190,60 @@ fn a_unit_with_an_unanswered_write_gets_no_command_until_it_is_reset() {
 }
 
 #[test]
+fn a_command_without_data_leaves_a_reset_owed_unless_it_changes_nothing() {
+    let harmless = [0x00, 0x2f, 0x34, 0x35, 0x8f, 0x90, 0x91, 0xaf];
+    for code in 0..=u8::MAX {
+        let mut rig = Rig::online(8);
+        rig.command_with(0, None, code);
+        rig.reconnect();
+        assert_eq!(rig.resets().is_empty(), harmless.contains(&code), "{code:#x}");
+    }
+}
+
+#[test]
+fn a_later_reset_serves_for_the_owed_one_whose_response_may_still_come() {
+    let mut rig = Rig::online(8);
+    rig.write(0);
+    rig.reconnect();
+    rig.manage(Scope::Unit(0));
+    rig.receive(&management_response(3, 0));
+    rig.write(0);
+    rig.receive(&management_response(2, 0));
+    rig.receive(&response(4).0);
+    assert_eq!(rig.done[1..], [(1, Outcome::Managed), (2, GOOD)]);
+}
+
+#[test]
+fn a_scan_waits_for_an_owed_reset_but_not_for_ever() {
+    let mut rig = Rig::online(8);
+    rig.write(0);
+    rig.reconnect();
+    rig.write(0);
+    rig.command(0, Direction::FROM_DEVICE, INQUIRY);
+    for (seconds, sent) in [(2, 1), (30, 2)] {
+        let deadline = Duration::from_secs(seconds);
+        assert_eq!((rig.initiator.deadline(), rig.sent().len()), (Some(deadline), sent));
+        assert!(!rig.initiator.take_lun_change());
+        rig.wait(deadline - rig.now);
+    }
+    assert!(rig.initiator.take_lun_change() && rig.initiator.deadline().is_none());
+    rig.receive(&response(3).0);
+    assert_eq!((&rig.done[1..], rig.sent().len()), (&[(2, GOOD)][..], 2));
+    rig.receive(&management_response(2, 0));
+    assert!(rig.initiator.take_lun_change());
+}
+
+#[test]
+fn no_refusal_hides_another() {
+    let mut rig = Rig::online(8);
+    (0..2).for_each(|lun| rig.write(lun));
+    rig.reconnect();
+    (3..=4).for_each(|tag| rig.receive(&management_response(tag, 5)));
+    let refusals: Vec<_> = std::iter::from_fn(|| rig.initiator.take_refusal()).collect();
+    assert_eq!(refusals, [(0, ResponseCode::FAILED), (1, ResponseCode::FAILED)]);
+}
+
+#[test]
 fn a_reset_that_is_not_confirmed_is_made_after_the_next_login() {
     type Event = fn(&mut Rig);
     let cases: [(Event, &[u64]); 5] = [
@@ -216,7 +271,6 @@ fn a_reset_that_is_not_confirmed_is_made_after_the_next_login() {
 
 #[test]
 fn a_unit_that_cannot_be_reset_is_only_identified() {
-    const INQUIRY: u8 = 0x12;
     let mut rig = Rig::online(8);
     rig.write(0);
     rig.reconnect();

@@ -109,6 +109,7 @@ impl Rig {
     pub fn online(credits: i32) -> Self {
         let mut rig = Self::offline();
         rig.connect(credits);
+        assert!(rig.initiator.take_lun_change());
         rig
     }
 
@@ -148,9 +149,12 @@ impl Rig {
     }
 
     pub fn command(&mut self, lun: u8, direction: Direction, operation_code: u8) {
+        self.command_with(lun, Some(Transfer { direction, length: LENGTH }), operation_code);
+    }
+
+    pub fn command_with(&mut self, lun: u8, transfer: Option<Transfer>, operation_code: u8) {
         self.start(|initiator, io| {
-            let (id, transfer) = (io.id, Some(Transfer { direction, length: LENGTH }));
-            let attribute = TaskAttribute::SIMPLE;
+            let (id, attribute) = (io.id, TaskAttribute::SIMPLE);
             initiator
                 .submit(io, Command { id, lun, attribute, cdb: [operation_code; 16], transfer })
         });

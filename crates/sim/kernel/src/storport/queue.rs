@@ -48,6 +48,7 @@ impl Request {
                 Kind::Of(Operation::Abort(command)) => command.is(&other.fate),
                 Kind::Of(Operation::ResetUnit) => self.address == other.address,
                 Kind::Of(Operation::ResetTarget) => self.address.target == other.address.target,
+                Kind::Of(Operation::ResetBus) => true,
                 _ => false,
             }
     }

@@ -13,7 +13,7 @@ use super::{abi::*, require};
 use crate::{ImageId, Kernel, abi::*};
 
 constants! {
-    u8: SRB_SIMPLE_TAG_REQUEST;
+    u8: SRB_SIMPLE_TAG_REQUEST, SRB_FUNCTION_RESET_BUS;
     u32: SRB_FLAGS_DATA_IN, SRB_FLAGS_DATA_OUT, SRB_FLAGS_QUEUE_ACTION_ENABLE,
         SRB_PNP_FLAGS_ADAPTER_REQUEST;
 }
@@ -53,6 +53,8 @@ pub enum Operation {
     Abort(Submitted),
     ResetUnit,
     ResetTarget,
+    /// As a request, where Storport itself calls `HwStorResetBus`.
+    ResetBus,
 }
 
 #[derive(Clone, Debug)]
@@ -181,6 +183,7 @@ impl Block {
             Kind::Of(Operation::Abort(_)) => SRB_FUNCTION_ABORT_COMMAND,
             Kind::Of(Operation::ResetUnit) => SRB_FUNCTION_RESET_LOGICAL_UNIT,
             Kind::Of(Operation::ResetTarget) => SRB_FUNCTION_RESET_DEVICE,
+            Kind::Of(Operation::ResetBus) => SRB_FUNCTION_RESET_BUS,
             Kind::Flush => SRB_FUNCTION_FLUSH,
             Kind::Pnp(_) => SRB_FUNCTION_PNP,
         };

@@ -58,6 +58,7 @@ pub struct Mapping {
     scratch: Vec<u128>,
     list_size: u32,
     to_device: bool,
+    may_pend: bool,
     adapter: DmaAdapter,
 }
 
@@ -95,11 +96,23 @@ impl DmaAdapter {
             Next::Idle
         })?;
         let progress = shared(Progress { list: AtomicPtr::default(), late })?;
-        Ok(Mapping { progress, scratch, list_size: size, to_device: false, adapter: self.clone() })
+        Ok(Mapping {
+            progress,
+            scratch,
+            list_size: size,
+            to_device: false,
+            may_pend: true,
+            adapter: self.clone(),
+        })
     }
 }
 
 impl Mapping {
+    /// Has a map that would be pending fail with [`Status::NO_MEMORY`] instead.
+    pub fn synchronous(self) -> Self {
+        Self { may_pend: false, ..self }
+    }
+
     /// Maps `length` bytes from `offset` into a chain of MDLs. The data may be bounced.
     ///
     /// # Safety
@@ -113,6 +126,10 @@ impl Mapping {
         length: u32,
         to_device: bool,
     ) -> Poll<ibbus::Result> {
+        if !self.may_pend {
+            // SAFETY: the contract is the same.
+            return Poll::Ready(unsafe { self.map_at_once(mdl, offset, length, to_device, 0) });
+        }
         // SAFETY: as the caller promises.
         let Some((mdl, start)) = unsafe { Mdl::new(mdl) }.and_then(|mdl| mdl.seek(offset)) else {
             return Poll::Ready(Err(Status::INVALID_PARAMETER));
@@ -153,6 +170,21 @@ impl Mapping {
         length: u32,
         to_device: bool,
     ) -> ibbus::Result {
+        // SAFETY: the contract is the same.
+        unsafe { self.map_at_once(mdl, offset, length, to_device, DMA_FAIL_ON_BOUNCE) }
+    }
+
+    /// # Safety
+    /// As for [`Self::map`], and at `DISPATCH_LEVEL`.
+    #[inline(never)]
+    unsafe fn map_at_once(
+        &mut self,
+        mdl: *mut c_void,
+        offset: u32,
+        length: u32,
+        to_device: bool,
+        flags: u32,
+    ) -> ibbus::Result {
         self.to_device = to_device;
         let (owner, progress) = (&*self.adapter.0, &*self.progress);
         let (operations, list) = (owner.operations(), self.scratch.as_mut_ptr());
@@ -168,7 +200,7 @@ impl Mapping {
                 mdl,
                 offset.into(),
                 length,
-                DMA_SYNCHRONOUS_CALLBACK | DMA_FAIL_ON_BOUNCE,
+                DMA_SYNCHRONOUS_CALLBACK | flags,
                 list_ready,
                 ptr::from_ref(progress).cast_mut().cast(),
                 to_device.into(),
@@ -180,7 +212,9 @@ impl Mapping {
             )
         };
         nt::check(asked).map_err(|status| match status {
-            NtStatus(STATUS_NOT_SUPPORTED) => Status::WOULD_BOUNCE,
+            NtStatus(STATUS_NOT_SUPPORTED) if flags & DMA_FAIL_ON_BOUNCE != 0 => {
+                Status::WOULD_BOUNCE
+            }
             _ => refusal(status),
         })
     }
