@@ -38,8 +38,8 @@ verbs! {
         queue.post(batch)
     }
 
-    fn verb_poll_cq(cq: &mut Cq, room: &mut [Completion]) -> ibbus::Result<usize> {
-        cq.poll(room).map(<[_]>::len)
+    fn verb_poll_cq(cq: &mut Cq, room: &mut [Completion]) -> isize {
+        cq.poll(room).map_or(-1, |found| found.len().cast_signed())
     }
 
     fn verb_req_notify_cq(cq: &mut Cq) -> ibbus::Result {
@@ -147,8 +147,8 @@ impl End for Program {
 
     fn poll(&mut self, measure: Measure, cq: usize, room: &mut [Completion]) -> usize {
         let polled = match measure {
-            Measure::Not => self.cqs[cq].poll(room).map(<[_]>::len),
-            _ => verb_poll_cq(&mut self.cqs[cq], room),
+            Measure::Not => self.cqs[cq].poll(room).map(<[_]>::len).ok(),
+            _ => verb_poll_cq(&mut self.cqs[cq], room).try_into().ok(),
         };
         polled.expect("the card stays")
     }

@@ -12,12 +12,12 @@ mod driver;
 mod library;
 mod traffic;
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{cell::RefCell, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use ibbus::verbs::QpCapacity;
 use ribs_infinihost::regs::UAR_BAR;
-use ribs_sim_kernel::{Process, ProcessOptions};
+use ribs_sim_kernel::{Process, ProcessOptions, Task};
 use ribs_tests::client::{Lab, Port};
 
 use crate::traffic::{BURST, DEPTH, Measure, SENDS, Step, Traffic};
@@ -60,7 +60,8 @@ struct Bench {
     lab: Lab,
     /// The program that has the traffic, unless a client in the kernel has.
     process: Option<Process>,
-    traffic: Rc<RefCell<Option<Traffic>>>,
+    /// Only its owner's threads can drop it, so after an error it is leaked.
+    traffic: &'static RefCell<Option<Traffic>>,
 }
 
 impl Bench {
@@ -69,15 +70,16 @@ impl Bench {
         let mut lab = Lab::usual()?;
         lab.run(|k| Port::open_both(k).map(|_| k.sleep(Duration::from_secs(1))))?;
         let (process, traffic, bounds) = if library {
-            let options = ProcessOptions::default();
+            let options = ProcessOptions { administrator: true, ..ProcessOptions::default() };
             let (process, task) =
                 lab.world.spawn_program(lab.machine, options, |system| library::traffic(&system));
-            (Some(process), lab.world.finish(&task)??, String::new())
+            (Some(process), finish(&mut lab, process, &task)?, String::new())
         } else {
             let (traffic, image) = lab.run(driver::traffic)?;
             (None, traffic, format!(" {} {}", image.start, image.end))
         };
-        let mut bench = Self { lab, process, traffic: Rc::new(RefCell::new(Some(traffic))) };
+        let mut bench =
+            Self { lab, process, traffic: Box::leak(Box::new(RefCell::new(Some(traffic)))) };
         // A card that has dropped a doorbell accepts that the next ones skip ahead.
         bench.discard_doorbells(true);
         bench.run(|traffic| {
@@ -100,18 +102,18 @@ impl Bench {
         &mut self,
         body: impl FnOnce(&mut Traffic) -> Result<T> + 'static,
     ) -> Result<T> {
-        let traffic = self.traffic.clone();
+        let traffic = self.traffic;
         self.spawn(move || body(traffic.borrow_mut().as_mut().context("the traffic has ended")?))
     }
 
     fn spawn<T: 'static>(&mut self, body: impl FnOnce() -> Result<T> + 'static) -> Result<T> {
         let Some(process) = self.process else { return self.lab.run(|_| body()) };
         let task = self.lab.world[self.lab.machine].spawn_in(process, "step", body);
-        self.lab.world.finish(&task)?
+        finish(&mut self.lab, process, &task)
     }
 
     fn finish(mut self) -> Result<()> {
-        let traffic = self.traffic.clone();
+        let traffic = self.traffic;
         self.spawn(move || Ok(traffic.take().map(drop)))?;
         let Lab { mut world, machine, .. } = self.lab;
         self.process.map(|process| world.finish(&world[machine].kill(process))).transpose()?;
@@ -175,20 +177,31 @@ impl Bench {
         Ok(cost)
     }
 
-    /// A burst whose doorbells all reach the card, which checks them. It also warms up.
+    /// Bursts whose doorbells all reach the card, which checks them. They also warm up.
     fn rehearse(&mut self, operation: Operation, batch: usize) -> Result<()> {
-        let before = self.doorbells();
-        self.burst(operation, batch, false)?;
+        // Management traffic rings too, now and then.
+        let mut rung = u64::MAX;
+        for _ in 0..3 {
+            let before = self.doorbells();
+            self.burst(operation, batch, false)?;
+            rung = rung.min(self.doorbells() - before);
+        }
         let expected = match operation {
             Operation::RcSend | Operation::RcWrite | Operation::Send => BURST / batch + 1,
             Operation::PollEmpty => 0,
             Operation::Notify => BURST,
             _ => 2,
         };
-        let rung = self.doorbells() - before;
         ensure!(rung == expected as u64, "{rung} doorbells were rung, and not {expected}");
         Ok(())
     }
+}
+
+fn finish<T>(lab: &mut Lab, process: Process, task: &Task<Result<T>>) -> Result<T> {
+    lab.world.finish(task).map_err(|error| match lab.world[lab.machine].crash(process) {
+        Some(fault) => anyhow!("the program crashed: {fault}"),
+        None => error,
+    })?
 }
 
 fn main() -> Result<()> {

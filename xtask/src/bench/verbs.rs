@@ -101,6 +101,8 @@ fn measure(folder: &Path, harness: &Path, subject: &str) -> Result<(Counts, Stri
         valgrind
             .args(callgrind::FOR_SIMULATOR)
             .arg("--toggle-collect=verb_*")
+            // The library's doorbells trap too, and its code comes from a file.
+            .arg("--px-file-backed=allregs-at-mem-access")
             .arg(harness)
             .arg(subject)
     })?;

@@ -64,17 +64,20 @@ impl<H: Host> Poller<H> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, completions: &mut [Completion]) -> usize {
-        match self.next.slot().entry().map(Cqe) {
-            None => 0,
-            Some(entry) => match (entry.send(), completions) {
-                (true, [one]) => self.take_lone::<true>(one),
-                (false, [one]) => self.take_lone::<false>(one),
-                (true, completions) => self.take::<true>(completions),
-                (false, completions) => self.take::<false>(completions),
-            },
-        }
+        self.poll_if_any(completions).unwrap_or(0)
+    }
+
+    /// How many of `completions` it has filled in, or `None` if the CQ is empty.
+    #[inline(always)]
+    pub fn poll_if_any(&mut self, completions: &mut [Completion]) -> Option<usize> {
+        Some(match (Cqe(self.next.slot().entry()?).send(), completions) {
+            (true, [one]) => self.take_lone::<true>(one),
+            (false, [one]) => self.take_lone::<false>(one),
+            (true, completions) => self.take::<true>(completions),
+            (false, completions) => self.take::<false>(completions),
+        })
     }
 
     #[inline]
@@ -112,25 +115,26 @@ impl<H: Host> Poller<H> {
         let deciding = Cqe::ZERO.with_hardware_owned(true).with_send(true);
         let deciding = deciding.with_opcode(unused_opcode_bits(SEND));
         let (deciding, expected) = (last_word(deciding), last_word(Cqe::ZERO.with_send(SEND)));
-        let start = self.next.position();
-        for completion in completions {
-            let slot = self.next.slot();
-            if slot.last_word() & deciding != expected {
-                break;
-            }
-            let entry = || slot.read::<0, Cqe>();
-            let (qpn, address, length) =
-                (entry().qpn(), entry().wqe_address(), entry().byte_count());
-            let fits = |room| fits(entry, length, room);
-            let Some(id) = requests.complete(SEND, qpn, address, fits) else { break };
-            convert(entry, SEND, id, requests.wire_qpn(), length, completion);
-            slot.hand_back();
-            self.next.advance();
-        }
-        let position = self.next.position();
+        let taken = self.next.take_while(
+            completions,
+            #[inline(always)]
+            |slot, completion| {
+                if slot.last_word() & deciding != expected {
+                    return false;
+                }
+                let entry = || slot.read::<0, Cqe>();
+                let (qpn, address, length) =
+                    (entry().qpn(), entry().wqe_address(), entry().byte_count());
+                let fits = |room| fits(entry, length, room);
+                let Some(id) = requests.complete(SEND, qpn, address, fits) else { return false };
+                convert(entry, SEND, id, requests.wire_qpn(), length, completion);
+                slot.hand_back();
+                true
+            },
+        );
         // Before `requests` frees their places, or new requests could find the CQ still full.
-        self.set_ci.set_counter(position);
-        position.wrapping_sub(start) as usize
+        self.set_ci.set_counter(self.next.position());
+        taken
     }
 
     /// Goes on from `taken` completions, whatever the entries hold.

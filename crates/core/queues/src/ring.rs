@@ -252,17 +252,19 @@ pub struct Cursor<O> {
     position: u32,
     /// Always one of the ring's entries.
     entry: Memory<()>,
+    /// The address after the ring.
+    end: usize,
 }
 
 impl<O> Cursor<O> {
     pub fn new(ring: EntryRing<O>) -> Self {
         let entry = Memory { start: ring.memory.start, length: ENTRY_SIZE, owner: () };
-        Self { ring, position: 0, entry }
+        Self { end: entry.start.addr() + ring.memory.length, ring, position: 0, entry }
     }
 
     #[inline(always)]
     pub fn slots(&self) -> u32 {
-        self.ring.slots()
+        (self.ring.memory.length / ENTRY_SIZE) as u32
     }
 
     #[inline(always)]
@@ -275,10 +277,30 @@ impl<O> Cursor<O> {
         Slot { start: self.entry.start, room: 0, ring: PhantomData }
     }
 
+    /// Gives `take` an entry for each item until it refuses one, and moves past those that it took.
     #[inline(always)]
+    pub fn take_while<T>(
+        &mut self,
+        items: &mut [T],
+        mut take: impl FnMut(Slot<'_, ENTRY_SIZE>, &mut T) -> bool,
+    ) -> usize {
+        let (mut start, mut taken) = (self.entry.start, 0);
+        for item in items {
+            if !take(Slot { start, ..self.slot() }, item) {
+                break;
+            }
+            start = start.wrapping_add(ENTRY_SIZE);
+            if start.addr() == self.end {
+                start = self.ring.memory.start;
+            }
+            taken += 1;
+        }
+        (self.entry.start, self.position) = (start, self.position.wrapping_add(taken as u32));
+        taken
+    }
+
     pub fn advance(&mut self) {
-        self.position = self.position.wrapping_add(1);
-        self.entry.start = self.ring.slot(self.position).start;
+        self.take_while(&mut [()], |_, ()| true);
     }
 }
 

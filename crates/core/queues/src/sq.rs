@@ -150,7 +150,7 @@ impl<H: Host> SendQueue<H> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn post_lone<const WRITE: bool>(&mut self, one: &SendRequest<'_>) -> Posted {
         if let SendRing::Connected(ring, rules) = &self.ring
             && self.queue.vacancies().is_some()

@@ -6,7 +6,7 @@
 #![expect(unsafe_code, reason = "queues and doorbells are mapped memory")]
 
 use std::{
-    ptr,
+    hint, ptr,
     sync::{
         Arc, Mutex, PoisonError,
         atomic::{AtomicU32, AtomicU64, Ordering, fence},
@@ -40,7 +40,11 @@ impl Process {
     #[inline(always)]
     pub fn confirm(&self) -> Result {
         fence(Ordering::AcqRel);
-        if self.is_alive() { Ok(()) } else { Err(Status::LOST) }
+        if self.is_alive() {
+            return Ok(());
+        }
+        hint::cold_path();
+        Err(Status::LOST)
     }
 
     #[inline(always)]

@@ -78,48 +78,56 @@ impl CqHandle {
 }
 
 impl Cq {
-    #[cold]
-    #[inline(never)]
-    fn give_up(&mut self) -> Status {
-        self.poller = None;
-        Status::DEVICE_ERROR
-    }
-
-    /// The CQ to ask ibbus about, unless this one has lost its poller.
-    #[inline(never)]
-    fn in_kernel(&self) -> ibbus::Result<&Object> {
-        let SharedCq { mapped, object, .. } = &*self.shared.0;
-        mapped.as_ref().map_or(Ok(object), |_| object.open.alive().and(Err(Status::DEVICE_ERROR)))
-    }
-
     /// Takes the completions that are there, as far as `room` holds them. [`Status::DEVICE_ERROR`]
     /// means that the CQ's memory was overwritten, and that it will give no more.
-    #[inline]
+    #[inline(always)]
+    #[expect(unsafe_code, reason = "a check would keep a register, even in an empty poll")]
     pub fn poll<'a>(&mut self, room: &'a mut [Completion]) -> ibbus::Result<&'a [Completion]> {
         let count = match &mut self.poller {
-            Some(poller) if !poller.host.is_alive() => return Err(Status::LOST),
-            // A revoked ring does not look empty.
-            Some(poller) if poller.is_empty() => return Ok(&[]),
-            Some(poller) => {
-                let count = poller.poll(room);
-                poller.host.confirm()?;
-                if poller.is_broken {
+            Some(poller) if poller.host.is_alive() => {
+                // A revoked ring does not look empty, so only what is taken needs confirming.
+                let Some(count) = poller.poll_if_any(room) else { return Ok(&[]) };
+                if poller.host.confirm().is_err() || poller.is_broken {
                     return Err(self.give_up());
                 }
                 count
             }
-            None => posting::poll(self.in_kernel()?, room)?,
+            _ => self.poll_in_kernel(room)? as usize,
         };
-        Ok(room.get(..count).unwrap_or_default())
+        // SAFETY: both count what they have put into `room`.
+        Ok(unsafe { room.get_unchecked(..count) })
+    }
+
+    /// Drops a poller that cannot go on, and tells why.
+    #[cold]
+    #[inline(never)]
+    fn give_up(&mut self) -> Status {
+        self.poller = None;
+        self.shared.0.object.open.alive().err().unwrap_or(Status::DEVICE_ERROR)
+    }
+
+    /// The CQ to ask ibbus about, unless it is one that had a poller.
+    fn in_kernel(&mut self) -> ibbus::Result<&Object> {
+        if self.shared.0.mapped.is_some() { Err(self.give_up()) } else { Ok(&self.shared.0.object) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_in_kernel(&mut self, room: &mut [Completion]) -> ibbus::Result<u32> {
+        posting::poll(self.in_kernel()?, room).map(|count| count.min(room.len()) as u32)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn arm_in_kernel(&mut self, arm: Arm) -> ibbus::Result {
+        posting::arm(self.in_kernel()?, arm)
     }
 
     /// Asks for one event. Poll again before waiting for it, as a completion that is already there
     /// may not cause it.
     #[inline]
     pub fn arm(&mut self, arm: Arm) -> ibbus::Result {
-        let Some(poller) = &mut self.poller else {
-            return posting::arm(self.in_kernel()?, arm);
-        };
+        let Some(poller) = &mut self.poller else { return self.arm_in_kernel(arm) };
         if !matches!(arm, Arm::NEXT | Arm::SOLICITED) {
             return Err(Status::INVALID_PARAMETER);
         }

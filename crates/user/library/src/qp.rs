@@ -234,7 +234,6 @@ pub struct SendQueue {
 
 impl SendQueue {
     /// Posts a batch of requests on a connected QP.
-    #[inline]
     pub fn post(&mut self, sends: &[SendRequest<'_>]) -> Posted {
         let Some(own) = &mut self.own else { return posting::sends(&self.qp.object, sends) };
         let posted = own.post(sends);
@@ -242,7 +241,6 @@ impl SendQueue {
     }
 
     /// Posts a batch of sends on a UD QP.
-    #[inline]
     pub fn post_datagrams(&mut self, sends: &[Datagram<'_>]) -> Posted {
         let Some(own) = &mut self.own else { return posting::datagrams(&self.qp.object, sends) };
         let posted = own.post_datagrams(sends);
@@ -269,13 +267,13 @@ enum Owner {
 
 impl ReceiveQueue {
     /// Posts a batch of receives.
-    #[inline]
     pub fn post(&mut self, receives: &[Receive<'_>]) -> Posted {
         let Way::Own(own) = &mut self.way else { return self.post_otherwise(receives) };
         let posted = own.post(receives);
         own.host().confirmed(posted)
     }
 
+    #[inline(never)]
     fn post_otherwise(&mut self, receives: &[Receive<'_>]) -> Posted {
         let Way::Shared(own) = &mut self.way else {
             return posting::receives(self.object(), receives);

@@ -1,6 +1,10 @@
 //! Memory-mapped registers.
 
-use core::{arch::asm, ops::Range};
+use core::{
+    arch::asm,
+    ops::Range,
+    sync::atomic::{Ordering, compiler_fence},
+};
 
 use ibbus::Status;
 use triomphe::Arc;
@@ -79,8 +83,11 @@ impl Registers {
     #[inline]
     pub fn write64(&self, offset: u64, value: u64) {
         if let Some(register) = self.locate(offset, 8) {
-            // SAFETY: the register is mapped.
-            unsafe { asm!("mov [{}], {}", in(reg) register, in(reg) value, options(nostack)) };
+            // Unlike `asm!`, this lets a doorbell's offset be part of the instruction.
+            compiler_fence(Ordering::SeqCst);
+            // SAFETY: the register is mapped and aligned.
+            unsafe { register.cast::<u64>().write_volatile(value) };
+            compiler_fence(Ordering::SeqCst);
         }
     }
 }
