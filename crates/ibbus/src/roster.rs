@@ -3,13 +3,15 @@
 use core::{
     cell::UnsafeCell,
     ptr,
-    sync::atomic::{AtomicPtr, Ordering},
+    sync::atomic::{AtomicPtr, AtomicUsize, Ordering},
 };
 
 /// Leads a debugger from a global symbol to as many as `N` objects. It takes no lock.
 pub struct Roster<T, const N: usize> {
     /// Plain pointers, since the debugger's path into an atomic changes with the compiler.
     slots: UnsafeCell<[*mut T; N]>,
+    /// Where the search for a free slot starts. A race can make it skip one until the next removal.
+    first_free: AtomicUsize,
 }
 
 // SAFETY: the slots are only used as atomics, and are never followed.
@@ -19,27 +21,32 @@ impl<T, const N: usize> Roster<T, N> {
     /// An empty one.
     #[expect(clippy::new_without_default, reason = "a roster is always a static")]
     pub const fn new() -> Self {
-        Self { slots: UnsafeCell::new([ptr::null_mut(); N]) }
+        Self { slots: UnsafeCell::new([ptr::null_mut(); N]), first_free: AtomicUsize::new(0) }
     }
 
     /// Lists an object that does not move, unless the roster is full.
     pub fn add(&self, object: *const T) {
-        self.replace(ptr::null_mut(), object.cast_mut());
+        let start = self.first_free.load(Ordering::Relaxed);
+        let next = self.replace(start, ptr::null_mut(), object.cast_mut()).map_or(N, |at| at + 1);
+        _ = self.first_free.compare_exchange(start, next, Ordering::Relaxed, Ordering::Relaxed);
     }
 
     /// Forgets an object, if it is listed.
     pub fn remove(&self, object: *const T) {
-        self.replace(object.cast_mut(), ptr::null_mut());
+        if let Some(index) = self.replace(0, object.cast_mut(), ptr::null_mut()) {
+            self.first_free.fetch_min(index, Ordering::Relaxed);
+        }
     }
 
-    fn replace(&self, old: *mut T, new: *mut T) {
+    /// Returns the index of the slot, from `start` on, in which it has done so.
+    fn replace(&self, start: usize, old: *mut T, new: *mut T) -> Option<usize> {
         // SAFETY: an atomic pointer is laid out like a plain one.
         let slots = unsafe { &*self.slots.get().cast::<[AtomicPtr<T>; N]>() };
-        for slot in slots.iter().filter(|slot| slot.load(Ordering::Relaxed) == old) {
-            if slot.compare_exchange(old, new, Ordering::Release, Ordering::Relaxed).is_ok() {
-                break;
-            }
-        }
+        let is_replaced = |slot: &AtomicPtr<T>| {
+            slot.load(Ordering::Relaxed) == old
+                && slot.compare_exchange(old, new, Ordering::Release, Ordering::Relaxed).is_ok()
+        };
+        slots.get(start..)?.iter().position(is_replaced).map(|index| start + index)
     }
 }
 
