@@ -110,7 +110,8 @@ impl Driver for Bus {
         service.stop(passive, why);
     }
 
-    /// Paging may have stopped by now, so programs' objects are freed only when it is back.
+    /// Paging may have stopped by now on a root-enumerated stack, so programs' objects are freed only
+    /// when it is back. A PCI stack is `DO_POWER_PAGABLE`, and its driver revokes the mappings next.
     fn power_down(&self, passive: &Passive, _: &Stack, (.., programs): &mut Self::Started) {
         programs.lose(passive);
     }

@@ -194,7 +194,7 @@ struct Spoiler {
 type Spoiled = (Ioctl, Vec<u8>, usize, i32);
 
 fn patch(input: &mut [u8], offset: usize, value: impl Immutable + IntoBytes) {
-    value.write_to_prefix(&mut input[offset..]).ok().expect("the member is in the input");
+    value.write_to_prefix(&mut input[offset..]).expect("the member is in the input");
 }
 
 impl Spoiler {

@@ -62,7 +62,7 @@ impl Raw {
     ) -> ibbus::Result<R> {
         let mut output = vec![0; size_of::<R>()];
         match self.control(ioctl, input.as_bytes(), &mut output) {
-            Ok(written) => Ok(R::try_read_from_bytes(&output[..written]).ok().expect("a reply")),
+            Ok(written) => Ok(R::try_read_from_bytes(&output[..written]).expect("a reply")),
             Err(failure) => Err(Status(failure.cast_unsigned() ^ USER_ERROR_BASE)),
         }
     }

@@ -67,7 +67,7 @@ fn shared<T>(value: T) -> Result<triomphe::Arc<T>> {
 }
 
 fn boxed<T>(value: T) -> Result<Box<T>> {
-    trybox::or_drop(value).map_err(|_| Status::NO_MEMORY.into())
+    Ok(ibbus::boxed(value)?)
 }
 
 /// Refuses a caller's request unless it is `valid`.

@@ -205,7 +205,7 @@ impl<P: Platform> Plan<'_, P> {
                 User::Program(Mapped::new(records.uar, region, layout)?)
             }
         };
-        Ok(State::new(request.kind, context, qkey, user))
+        Ok(State::new(request.kind, self.pd.object.is_programs(), context, qkey, user))
     }
 
     fn sender(

@@ -27,12 +27,15 @@ use crate::{
 
 /// A connection's messages may have up to 2 GiB.
 const LOG_MAX_MESSAGE: u8 = 31;
-/// The card's scheduler keeps the kernel's RC QPs apart from those that carry management traffic.
-const RC_SCHEDULE_QUEUE: u8 = 1;
+/// The card's scheduler keeps the kernel's RC QPs apart from those that carry management traffic,
+/// and programs' apart from both.
+const KERNEL_SCHEDULE_QUEUE: u8 = 1;
+const PROGRAM_SCHEDULE_QUEUE: u8 = 2;
 
 /// A QP's attributes. They change only under the card's mutex.
 pub struct State<P: Platform> {
     kind: QpKind,
+    schedule_queue: u8,
     /// What every transition passes.
     context: Box<QpContext>,
     /// The last [`QpState`] that was asked for.
@@ -44,11 +47,14 @@ pub struct State<P: Platform> {
 impl<P: Platform> State<P> {
     pub fn new(
         kind: QpKind,
+        is_programs: bool,
         context: Box<QpContext>,
         qkey: Arc<AtomicU32>,
         user: User<P, Pair<Kernel<P>>>,
     ) -> Self {
-        Self { kind, context, state: AtomicU8::new(QpState::RESET.0), qkey, user }
+        let schedule_queue =
+            if is_programs { PROGRAM_SCHEDULE_QUEUE } else { KERNEL_SCHEDULE_QUEUE };
+        Self { kind, schedule_queue, context, state: AtomicU8::new(QpState::RESET.0), qkey, user }
     }
 
     /// As the card has it.
@@ -170,7 +176,7 @@ impl<P: Platform> State<P> {
             return (context, optional);
         }
         let context = context
-            .with_schedule_queue(RC_SCHEDULE_QUEUE)
+            .with_schedule_queue(self.schedule_queue)
             .with_log_responder_depth(responder_depth.next_power_of_two().trailing_zeros() as u8)
             .with_remote_read(responder_depth > 0 && access.contains(Access::REMOTE_READ))
             .with_remote_atomic(responder_depth > 0 && access.contains(Access::REMOTE_ATOMIC))

@@ -6,7 +6,7 @@ use ibbus::{
     Passive, Result, Status,
     user::*,
     verbs::{
-        QpCapacity, QpConnection, QpKind, QpRequest, REGION_PAGE_SIZE,
+        QpCapacity, QpConnection, QpKind, QpRequest, QpState, REGION_PAGE_SIZE,
         bypass::{Bypass, Shared},
     },
 };
@@ -134,7 +134,8 @@ impl<H: Host> Session<H> {
 
     pub(crate) fn modify_qp(&self, passive: &Passive, request: &UserModifyQp) -> Result {
         let pair = self.get(request.qp)?.qp()?;
-        if pair.kind == QpKind::UD {
+        let sets_qkey = request.change.state != QpState::ERROR;
+        if pair.kind == QpKind::UD && sets_qkey {
             self.check_qkey(request.change.qkey)?;
         }
         pair.qp.modify(passive, &request.change)

@@ -160,16 +160,15 @@ impl<H: Host> Poller<H> {
     #[inline(never)]
     fn take_one(&mut self, completion: &mut Completion) -> bool {
         let (entry, requests) = self.sources.consume(self.next.position());
+        // As in `take_run`, before the request's place is freed.
+        self.set_ci.set_counter(self.next.position().wrapping_add(1));
         let converted = match requests {
             Some(requests) => self.convert_any(entry, requests, completion),
             None if entry.0[..4] == DISOWNED.to_ne_bytes() => Ok(false),
             None => Err("a completion of an unknown QP"),
         };
         match converted {
-            Ok(_) => {
-                self.next.advance();
-                self.set_ci.set_counter(self.next.position());
-            }
+            Ok(_) => self.next.advance(),
             // The entry has been handed back, so the CQ looks empty from now on.
             Err(nonsense) => {
                 self.is_broken = true;

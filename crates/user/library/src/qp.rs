@@ -152,8 +152,11 @@ impl SharedQp {
 impl Drop for SharedQp {
     fn drop(&mut self) {
         self.view = None;
-        if self.object.destroy() && self.object.open.alive().is_ok() {
-            self.pair.iter().for_each(Pair::remove);
+        let Some(pair) = &self.pair else { return };
+        // The CQs forget a stopped QP while it still has its number, which another could get next.
+        let is_stopped = self.object.call::<()>(Ioctl::RESET_QP).is_ok() || self.object.destroy();
+        if is_stopped && self.object.open.alive().is_ok() {
+            pair.remove();
         }
     }
 }
@@ -233,7 +236,9 @@ pub struct SendQueue {
 }
 
 impl SendQueue {
-    /// Posts a batch of requests on a connected QP.
+    /// Posts a batch of requests on a connected QP. Take segments from
+    /// [`Region::segment`](crate::Region::segment): one of no bytes, or of 2 GiB or more, may be
+    /// refused, fail the QP or send other bytes of the request.
     pub fn post(&mut self, sends: &[SendRequest<'_>]) -> Posted {
         let Some(own) = &mut self.own else { return posting::sends(&self.qp.object, sends) };
         let posted = own.post(sends);

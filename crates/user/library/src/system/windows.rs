@@ -9,7 +9,6 @@ use std::{
     },
     ptr,
     sync::Once,
-    thread,
     time::Duration,
 };
 
@@ -25,9 +24,13 @@ use windows_sys::Win32::{
             EXCEPTION_POINTERS,
         },
         IO::{CancelIoEx, DeviceIoControl, GetOverlappedResult, OVERLAPPED},
+        LibraryLoader::{
+            GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, GET_MODULE_HANDLE_EX_FLAG_PIN,
+            GetModuleHandleExW,
+        },
         Memory::{
-            MEM_COMMIT, MEM_FREE, MEM_RESERVE, MEMORY_BASIC_INFORMATION, PAGE_READWRITE,
-            VirtualAlloc, VirtualQuery,
+            MEM_COMMIT, MEM_RESERVE, MEMORY_BASIC_INFORMATION, PAGE_READWRITE, VirtualAlloc,
+            VirtualQuery,
         },
         Threading::{CreateEventW, INFINITE, WaitForSingleObject},
     },
@@ -44,8 +47,13 @@ pub fn open(path: &str) -> Result<Box<dyn File>> {
         io::ErrorKind::NotFound => Error::NoAdapter,
         _ => Error::from_code(error.raw_os_error().unwrap_or_default().cast_unsigned()),
     })?;
-    // SAFETY: the handler has the signature and the contract of one.
-    HANDLER.call_once(|| _ = unsafe { AddVectoredExceptionHandler(1, Some(outlast_revocation)) });
+    // SAFETY: the handler has the signature and the contract of one. It is never removed, so a DLL
+    // that holds it is pinned.
+    HANDLER.call_once(|| unsafe {
+        let flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN;
+        GetModuleHandleExW(flags, (&raw const HANDLER).cast(), &mut ptr::null_mut());
+        AddVectoredExceptionHandler(1, Some(outlast_revocation));
+    });
     Ok(Box::new(Device(file.into())))
 }
 
@@ -117,6 +125,8 @@ impl File for Device {
 unsafe extern "system" fn outlast_revocation(exception: *mut EXCEPTION_POINTERS) -> i32 {
     /// What an access violation's first parameter is for an instruction fetch.
     const EXECUTE: usize = 8;
+    /// The unit in which addresses are reserved.
+    const GRANULE: usize = 1 << 16;
     // SAFETY: Windows passes a valid record.
     let record = unsafe { &*(*exception).ExceptionRecord };
     let [access, address, ..] = record.ExceptionInformation;
@@ -127,15 +137,15 @@ unsafe extern "system" fn outlast_revocation(exception: *mut EXCEPTION_POINTERS)
     // SAFETY: a query reads nothing there, and an allocation takes only addresses that are free.
     let pages = unsafe {
         let (start, mut pages) = (view.start as *const _, MEMORY_BASIC_INFORMATION::default());
-        VirtualAlloc(start, view.len(), MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+        let allocate =
+            |at, length| VirtualAlloc(at, length, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+        if allocate(start, view.len()).is_null() {
+            // ibbus has been first, or something else has taken another part of the view.
+            allocate((address & !(GRANULE - 1)) as *const _, GRANULE);
+        }
         VirtualQuery(address as *const _, &mut pages, size_of_val(&pages));
         pages
     };
-    if pages.State == MEM_FREE {
-        // Windows is out of memory for now.
-        thread::sleep(Duration::from_millis(1));
-    } else if pages.State != MEM_COMMIT || pages.Protect != PAGE_READWRITE {
-        return EXCEPTION_CONTINUE_SEARCH;
-    }
-    EXCEPTION_CONTINUE_EXECUTION
+    let is_mended = pages.State == MEM_COMMIT && pages.Protect == PAGE_READWRITE;
+    if is_mended { EXCEPTION_CONTINUE_EXECUTION } else { EXCEPTION_CONTINUE_SEARCH }
 }
