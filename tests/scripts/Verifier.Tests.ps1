@@ -93,6 +93,8 @@ Test-Case 'each thing that the test looks for can fail it' {
             { $Vm.Before.cycle = { $Vm.Busy = $true } }, @{ 'standard: disable and enable' = 'without restarting' }), @(
             { $Vm.Before.cycle = { $Vm.StartProblem = 10 } }, @{ 'standard: disable and enable' = 'problem code 10' }), @(
             { $Vm.Pinned += 'ibbus.sys' }, @{ 'standard: drivers unloaded' = 'looked for: ibbus.sys.' }), @(
+            { $Vm.Before['cycle low'] = { $Vm.Verifier.Delay = 9999; $Vm.SelfTest = -1073741819, '' } }, @{ 'low resources: disable and enable' = '0xC0000005' }), @(
+            { $Vm.Before['cycle low'] = { $Vm.Verifier.Delay = 9999; $Vm.SelfTest = 1, (Format-SelfTest '<failure message="the data is wrong at byte 7"/>') } }, @{ 'low resources: disable and enable' = 'byte 7' }), @(
             { $Vm.FailedAllocations = 0 }, @{ 'low resources: drivers verified' = 'failed no allocation' })) {
         New-Machine
         & $case[0]

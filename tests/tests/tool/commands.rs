@@ -43,6 +43,30 @@ fn stat_shows_the_card_and_follows_its_links() {
 }
 
 #[test]
+fn stat_marks_a_counter_that_has_stopped() {
+    let mut rig = Rig::new(one_switch(&[Model::Lx]), unmanaged(), 1);
+    rig.world.fabric.set_training_time(SECOND / 1000);
+    for _ in 0..260 {
+        rig.set_plugged(0, 1, true);
+        rig.world.run_for(SECOND / 100).unwrap();
+    }
+    let stat = rig.run("stat --json").json(0);
+    assert_eq!(stat["adapters"][0]["ports"][0]["counters"]["saturated"], json!(["link_downed"]));
+    assert!(rig.run("stat").output(0).contains(" 255 or more (saturated)\n"));
+}
+
+#[test]
+fn a_card_with_a_link_comes_before_the_software_hca() {
+    let mut rig = Rig::new(one_switch(&[Model::Lx]), unmanaged(), 1);
+    rig.world.add_soft_hca(rig.machines[0]).unwrap();
+    rig.wait(1);
+    rig.run("perf --time 1").fails(5, "adapter 0 port 1 is not Active");
+    rig.set_plugged(0, 1, false);
+    rig.wait(1);
+    rig.run("perf --time 1").fails(1, "no client came");
+}
+
+#[test]
 fn an_adapter_is_chosen_by_number_or_by_either_guid() {
     let mut rig = Rig::single(Model::Ex);
     rig.world.add_soft_hca(rig.machines[0]).unwrap();
@@ -64,6 +88,9 @@ fn an_adapter_is_chosen_by_number_or_by_either_guid() {
     rig.run("stat -p 3").fails(3, "with a port 3");
     rig.run("stat -a 2c9:x").fails(2, "a GUID is written like");
     rig.run("partition add 1").fails(2, "choose one with --adapter");
+    for line in ["partition add 1 -a 0 -p 2", "partition remove 1 -a 0x2c90200000102"] {
+        rig.run(line).fails(2, "for all of an adapter's ports");
+    }
     rig.run("sm -a 1").fails(1, "has a subnet manager of its own");
     rig.unload();
 }

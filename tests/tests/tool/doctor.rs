@@ -4,7 +4,10 @@ use ribs_infinihost::query::FirmwareVersion;
 use ribs_sim::{Options, World};
 use ribs_sim_fabric::{Broadcast, Link, ManagerConfig};
 use ribs_sim_hca::Model;
-use ribs_wire::{LinkSpeed, LinkWidth, Mtu, Rate};
+use ribs_wire::{
+    LinkSpeed, LinkWidth, Mtu, Rate,
+    smp::{PhysicalState, PortInfo, Smp},
+};
 
 use crate::rig::*;
 
@@ -25,7 +28,7 @@ fn assert_finds(rig: &mut Rig, options: &str, problems: &[&str], notes: &[&str])
 
 #[test]
 fn a_healthy_link_has_no_finding() {
-    for mut rig in [Rig::single(Model::Ex), Rig::single(Model::Lx), Rig::soft()] {
+    for mut rig in [Rig::single(Model::Ex), Rig::single(Model::Lx)] {
         assert!(assert_finds(&mut rig, "", &[], &[]).ends_with("No problem found.\n"));
         rig.unload();
     }
@@ -44,7 +47,8 @@ fn a_missing_cable_is_a_problem_unless_the_other_port_has_one() {
 #[test]
 fn a_manager_that_never_came_or_has_gone_is_missed() {
     let rig = &mut Rig::new(one_switch(&[Model::Lx]), unmanaged(), 1);
-    assert!(assert_finds(rig, "", &["no-subnet-manager"], &[]).contains("Run `ribs sm`"));
+    let remedy = format!("Run `ribs sm -a {}`", rig.port_guid(0));
+    assert!(assert_finds(rig, "", &["no-subnet-manager"], &[]).contains(&remedy));
     rig.world.fabric.set_manager(Some(ManagerConfig::default()));
     assert_finds(rig, "", &[], &[]);
     rig.world.fabric.set_manager(None);
@@ -78,7 +82,7 @@ fn each_fault_of_a_partition_is_named() {
 }
 
 #[test]
-fn old_firmware_is_named_whether_or_not_the_driver_takes_it() {
+fn old_firmware_is_named_and_a_refused_card_is_hinted_at() {
     let world = || World::new(one_switch(&[Model::Ex]), Options::default());
     let rig = &mut Rig::with(world(), 1, &[], |card| card.firmware = FirmwareVersion(5, 1, 400));
     let text = assert_finds(rig, "", &["old-firmware"], &[]);
@@ -87,4 +91,13 @@ fn old_firmware_is_named_whether_or_not_the_driver_takes_it() {
     );
     let rig = &mut Rig::with(world(), 1, &[], |card| card.firmware = FirmwareVersion(5, 0, 1));
     rig.run_as_user("doctor").fails(3, "firmware that is too old");
+    rig.world.add_soft_hca(rig.machines[0]).unwrap();
+    assert!(assert_finds(rig, "", &[], &["no-card"]).contains("firmware that is too old"));
+}
+
+#[test]
+fn a_disabled_port_is_named() {
+    let rig = &mut Rig::single(Model::Lx);
+    rig.configure_port(Smp::set(1, &PortInfo::ZERO.with_physical_state(PhysicalState::DISABLED)));
+    assert_finds(rig, "", &["port-disabled"], &[]);
 }

@@ -6,6 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+use object::{pe, read::pe::PeFile64};
 use ribs_package::{CERTIFICATE_FILE, Certificate};
 use ribs_tests::release;
 use tempfile::TempDir;
@@ -59,6 +60,14 @@ fn the_zips_program_is_signed_and_runs_under_wine() {
     let verify = "verify -CAfile trusted.pem -in ribs.exe".split(' ');
     run(Command::new("osslsigncode").current_dir(folder).args(verify)).output(0);
     assert!(folder.join("ribs.pdb").is_file() && folder.join("sdk/lib/user/src/lib.rs").is_file());
+
+    let bytes = fs::read(&program).unwrap();
+    let image = PeFile64::parse(&*bytes).unwrap();
+    let directory = image.data_directory(pe::IMAGE_DIRECTORY_ENTRY_LOAD_CONFIG).unwrap();
+    let config = directory.data(&*bytes, &image.section_table()).unwrap();
+    // DependentLoadFlags is LOAD_LIBRARY_SEARCH_SYSTEM32.
+    let flags = std::mem::offset_of!(pe::ImageLoadConfigDirectory64, dependent_load_flags);
+    assert_eq!(config[flags..][..2], 0x800u16.to_le_bytes());
 
     let wine = Wine(TempDir::new().unwrap());
     let help = wine.run(&program, "--help").output(0);

@@ -12,7 +12,16 @@ use ribs_sim_fabric::Topology;
 use ribs_sim_hca::{Config, Model};
 use ribs_sim_kernel::{Process, ProcessOptions, Task};
 use ribs_tests::packages;
+use ribs_user::{
+    Adapter, Mads,
+    ibbus::{
+        upper::{MadRequest, Patience},
+        verbs::AddressVector,
+    },
+};
+use ribs_wire::{lid, mad::Mad, pkey, smp::Smp};
 use serde_json::Value;
+use zerocopy::IntoBytes;
 
 pub const SECOND: Duration = Duration::from_secs(1);
 pub const LIMIT: Duration = Duration::from_secs(60);
@@ -29,6 +38,16 @@ pub fn one_switch(models: &[Model]) -> Topology {
 /// Two one-port cards.
 pub fn one_cable() -> Topology {
     Topology::parse(b"Ca 1 \"a\"\n[1] \"b\"[1]\nCa 1 \"b\"\n[1] \"a\"[1]").unwrap()
+}
+
+/// From port 1, with one attempt.
+pub fn mad_request(mad: &Mad, dlid: u16, timeout_ms: u32) -> MadRequest<'_> {
+    MadRequest {
+        mad: mad.as_bytes().into(),
+        address: AddressVector { port: 1, dlid, pkey: pkey::DEFAULT, ..Default::default() },
+        qpn: u32::from(!mad.header.class().is_subnet_management()),
+        patience: Patience { timeout_ms, retries: 0 },
+    }
 }
 
 #[derive(Clone, Default)]
@@ -77,6 +96,10 @@ impl Running {
         let text = self.out.text();
         let events = text.lines().map(|line| event(line).expect(line));
         events.filter(|event| event != "joined" && event != "left").collect()
+    }
+
+    pub fn count(&self, event: &str) -> usize {
+        self.out.text().matches(&format!(r#""event":"{event}""#)).count()
     }
 
     pub fn finish(self, world: &mut World) -> Ran {
@@ -175,6 +198,24 @@ impl Rig {
 
     pub fn run_as_user(&mut self, line: &str) -> Ran {
         Running::start(&self.world, self.machines[0], false, line).finish(&mut self.world)
+    }
+
+    /// Runs a program that has the raw MADs of a machine's first adapter.
+    pub fn with_mads(&mut self, machine: usize, main: impl FnOnce(Mads) + 'static) {
+        let options = ProcessOptions { administrator: true, ..Default::default() };
+        let ran = self.world.run_program(self.machines[machine], options, |system| {
+            main(Adapter::open_on(system, 0).unwrap().mads().unwrap());
+        });
+        ran.unwrap();
+    }
+
+    /// Gives an SMP to the agent of alpha's first port.
+    pub fn configure_port(&mut self, smp: Smp) {
+        let mad: Mad = smp.directed(&[]).unwrap().into();
+        self.with_mads(0, move |mut mads| {
+            mads.call(&mad_request(&mad, lid::PERMISSIVE, 1000)).unwrap();
+        });
+        self.wait(1);
     }
 
     pub fn wait(&mut self, seconds: u32) {

@@ -1,5 +1,7 @@
 //! `ribs sm`, alone and beside other managers.
 
+use std::{cell::RefCell, collections::HashSet, rc::Rc};
+
 use ribs_infinihost::regs::CatastrophicKind;
 use ribs_sim::{Options, World, ping_live};
 use ribs_sim_fabric::{ManagerConfig, Topology, Verdict};
@@ -7,7 +9,10 @@ use ribs_sim_hca::Model;
 use ribs_sim_opensm::Settings;
 use ribs_sim_qemu::{Guest, Live, ipoib_script};
 use ribs_tests::{ADDRESSES, traced};
-use ribs_wire::mad::{AttributeId, Method};
+use ribs_wire::{
+    mad::{AttributeId, Class, Mad, MadHeader, Method},
+    smp::{PortInfo, Smp},
+};
 
 use crate::{
     linux::{self, Shell},
@@ -20,7 +25,7 @@ const TOOK_OVER: [&str; 2] = ["master", "subnet-up"];
 #[track_caller]
 fn await_events(rig: &mut Rig, sm: &Running, last: &[&str]) {
     let last: Vec<_> = last.iter().map(|&event| String::from(event)).collect();
-    let told = rig.world.wait_for("events", LIMIT, |_| sm.events().ends_with(&last));
+    let told = rig.world.wait_for("events", 2 * LIMIT, |_| sm.events().ends_with(&last));
     assert!(told.is_ok(), "{told:?}: {:?}", sm.events());
 }
 
@@ -143,7 +148,10 @@ fn it_stands_back_for_a_switchs_manager_whenever_that_starts() {
     forbid_changes(&mut rig);
     assert_eq!(sm.events(), ["started", "standing-back"]);
 
+    // A restart of the master is sat out.
     rig.world.fabric.set_manager(None);
+    rig.wait(29);
+    assert_eq!(sm.events(), ["started", "standing-back"]);
     await_events(&mut rig, &sm, &TOOK_OVER);
     rig.wait(2);
     assert_managed_by(&mut rig, 0);
@@ -220,18 +228,97 @@ fn a_manager_that_falls_silent_has_the_benefit_of_the_doubt() {
     let topology = one_switch(&[Model::Lx; 2]);
     let dead = topology.nodes()[1].guid;
     let mut rig = Rig::new(topology, Options::default(), 1);
-    let silence = |rig: &mut Rig, of_manager: bool| {
+    let silence = |rig: &mut Rig, attributes: &'static [AttributeId]| {
         rig.world.fabric.set_hook(move |from, packet| {
-            let is_sm_info =
-                packet.mad().is_some_and(|mad| mad.header.attribute_id() == AttributeId::SM_INFO);
-            if from == dead || of_manager && is_sm_info { Verdict::Drop } else { Verdict::Pass }
+            let is_lost =
+                packet.mad().is_some_and(|it| attributes.contains(&it.header.attribute_id()));
+            if from == dead || is_lost { Verdict::Drop } else { Verdict::Pass }
         });
     };
-    silence(&mut rig, false);
+    silence(&mut rig, &[]);
     let sm = rig.start(0, SM);
     rig.wait(40);
-    silence(&mut rig, true);
-    rig.wait(14);
-    assert_eq!(sm.events(), ["started", "standing-back"]);
+    // Its administrator still answers.
+    silence(&mut rig, &[AttributeId::SM_INFO]);
+    rig.wait(70);
+    silence(&mut rig, &[AttributeId::SM_INFO, AttributeId::CLASS_PORT_INFO]);
+    rig.wait(29);
+    assert_eq!(sm.events(), ["started", "standing-back", "standing-back"]);
     await_events(&mut rig, &sm, &["master"]);
+}
+
+#[test]
+fn it_leaves_a_port_with_an_m_key_alone() {
+    for protection in 0..3 {
+        let mut rig = Rig::new(one_switch(&[Model::Lx]), unmanaged(), 1);
+        let keyed = PortInfo::ZERO.with_m_key(9).with_m_key_protect_bits(protection);
+        rig.configure_port(Smp::set(1, &keyed));
+        let log = rig.run("sm --time 20").output(0);
+        assert!(!log.contains("taking over") && (protection == 2 || log.contains("M_Key")));
+    }
+}
+
+#[test]
+fn it_prefers_the_port_that_waits_for_a_manager() {
+    let mut rig = Rig::single(Model::Ex);
+    rig.world.fabric.set_manager(None);
+    rig.set_plugged(0, 2, true);
+    rig.wait(1);
+    assert!(rig.run("sm --time 1").output(0).contains("started on adapter 0 port 2"));
+}
+
+#[test]
+fn a_node_is_given_up_only_after_several_sweeps() {
+    let mut rig = Rig::new(one_switch(&[Model::Lx; 2]), unmanaged(), 2);
+    let sm = rig.start(0, SM);
+    await_events(&mut rig, &sm, &TOOK_OVER);
+    rig.wait(2);
+    // A sweep asks four times.
+    for (mut losses, is_kept) in [(3 * 4, true), (4 * 4, false)] {
+        let beta = rig.cards[1].guid;
+        rig.world.fabric.set_hook(move |from, packet| {
+            let attribute = packet.mad().map(|mad| mad.header.attribute_id());
+            if from != beta || attribute != Some(AttributeId::NODE_INFO) || losses == 0 {
+                return Verdict::Pass;
+            }
+            losses -= 1;
+            Verdict::Drop
+        });
+        let before = sm.count("joined");
+        rig.wait(20);
+        // A port that was given up has to join its groups again.
+        assert_eq!(sm.count("joined") == before, is_kept);
+    }
+}
+
+#[test]
+fn tables_that_nobody_acknowledges_are_limited() {
+    let mut rig = Rig::new(one_cable(), unmanaged(), 2);
+    let sm = rig.start(0, SM);
+    await_events(&mut rig, &sm, &TOOK_OVER);
+    let (alpha, tables) = (rig.cards[0].guid, Rc::new(RefCell::new(HashSet::new())));
+    let seen = tables.clone();
+    rig.world.fabric.set_hook(move |from, packet| match packet.mad() {
+        Some(mad) if from == alpha && mad.header.method() == Method::GET_TABLE_RESP => {
+            seen.borrow_mut().insert(mad.header.transaction_id());
+            Verdict::Drop
+        }
+        _ => Verdict::Pass,
+    });
+    for round in 1..=2 {
+        rig.with_mads(1, move |mut mads| {
+            let (method, attribute) = (Method::GET_TABLE, AttributeId::NODE_RECORD);
+            let mut mad = Mad::new(MadHeader::request(Class::SUBN_ADM, method, attribute));
+            for id in 0..200 {
+                mad.header.set_transaction_id(round << 8 | id);
+                match id % 8 {
+                    7 => drop(mads.call(&mad_request(&mad, 1, 10))),
+                    _ => drop(mads.send(&mad_request(&mad, 1, 10))),
+                }
+            }
+        });
+        assert_eq!(tables.borrow_mut().drain().count(), 128);
+        rig.wait(15);
+        tables.borrow_mut().clear();
+    }
 }

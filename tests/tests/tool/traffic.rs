@@ -4,6 +4,7 @@ use ribs_sim::{Options, World};
 use ribs_sim_fabric::{Harm, Impairment, Victims};
 use ribs_sim_hca::Model;
 use ribs_sim_kernel::DmaMode;
+use ribs_wire::smp::{PKeyTable, Smp};
 
 use crate::rig::*;
 
@@ -71,6 +72,19 @@ fn selftest_fails_without_a_manager_and_on_a_card_that_does_no_work() {
     assert!(rig.run("selftest --json").json(1)["failures"].as_u64() > Some(0));
 }
 
+#[test]
+fn selftest_does_not_pass_without_testing_a_verb() {
+    let world = World::new(one_switch(&[Model::Lx]), Options::default());
+    let mut rig = Rig::with(world, 1, &["UserMappings=1"], |_| ());
+    rig.world.fabric.set_manager(None);
+    let mut limited = PKeyTable([0.into(); PKeyTable::ENTRIES]);
+    limited.0[0].set(0x7fff);
+    rig.configure_port(Smp::set(0, &limited));
+    let reason = "no verb was tested: the port is no full member";
+    rig.run("selftest").fails(1, reason);
+    rig.run_as_user("selftest").fails(1, reason);
+}
+
 /// A server on beta, and then a client on alpha.
 fn start_perf(rig: &mut Rig, options: &str) -> [Running; 2] {
     let server = rig.start(1, "perf --json");
@@ -84,6 +98,7 @@ fn perf_verifies_what_it_moves_between_two_machines() {
     options.manager.as_mut().unwrap().partitions = vec![3];
     let mut rig = Rig::new(one_switch(&[Model::Ex, Model::Lx]), options, 2);
     for (size, count, pkey) in [(1, 130, "ffff"), (1_500_001, 3, "3")] {
+        let start = rig.world.clock.now();
         let both =
             start_perf(&mut rig, &format!("--json --size {size} --count {count} --pkey {pkey}"));
         let [client, server] = both.map(|it| it.finish(&mut rig.world).json(0));
@@ -93,9 +108,12 @@ fn perf_verifies_what_it_moves_between_two_machines() {
         );
         assert_eq!(server["client"], rig.port_guid(0));
         for way in ["write", "read"] {
+            let [speed, seconds] =
+                ["megabytes_per_second", "seconds"].map(|it| client[way][it].as_f64().unwrap());
+            assert!((speed * 1e6 * seconds / f64::from(size * count) - 1.0).abs() < 1e-6);
             // No faster than the data rate of the simulated 4x DDR link.
             assert!(
-                (0.01..2000.0).contains(&client[way]["megabytes_per_second"].as_f64().unwrap())
+                speed < 2000.0 && seconds < (rig.world.clock.now() - start).as_secs_f64() - 1.0
             );
         }
         assert!(client["latency_microseconds"]["min"].as_f64() > Some(0.0));

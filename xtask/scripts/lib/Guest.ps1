@@ -102,11 +102,16 @@ function Test-Link {
     foreach ($adapter in $adapters) { "$($adapter.Name) is connected." }
 }
 
-# Leaves the JUnit XML in the answer, whatever the verdicts in it.
+# Leaves the JUnit XML in the answer, whatever the verdicts in it. A crash and wrong data, which no
+# shortage excuses, are thrown as InvalidDataException.
 function Invoke-SelfTest {
-    $ran = Invoke-Checked (Join-Path $Folder 'ribs.exe') 'selftest' 3600 (0, 1)
+    $ran = Invoke-Program (Join-Path $Folder 'ribs.exe') 'selftest' 3600
+    $ending = 'ribs selftest failed with {0} (0x{0:X8}): {1}' -f $ran.ExitCode, $ran.Output.Trim()
+    if ($ran.ExitCode -notin 0..5) { throw [IO.InvalidDataException]::new($ending) }
+    if ($ran.ExitCode -gt 1) { throw $ending }
     if ($ran.Output -notmatch '(?s)<testsuites>.*</testsuites>') { throw "ribs selftest gave no results: $($ran.Output)" }
     $answer.JUnit = $Matches[0]
+    if ($answer.JUnit -match '[^"]*(data is wrong|bytes arrived)[^"]*') { throw [IO.InvalidDataException]::new("ribs selftest failed: $($Matches[0])") }
     # Besides a case that fails, that is an adapter that cannot be opened.
     if ($ran.ExitCode) { throw "ribs selftest failed. $($ran.Output.Replace($answer.JUnit, '') -replace '<\?xml.*?>')" }
 }
@@ -121,7 +126,7 @@ function Test-Cycle {
             Test-Traffic $Packages $patience $Address $Peer
             if ($LowResources) { Invoke-SelfTest }
         } catch {
-            if (-not $LowResources) { throw }
+            if (-not $LowResources -or $_.Exception -is [IO.InvalidDataException] -or $_.Exception -is [TimeoutException]) { throw }
             "A clean error, which is allowed: $($_.Exception.Message)"
         }
     }

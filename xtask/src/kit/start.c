@@ -25,3 +25,9 @@ const struct {
 
 /* Exceptions' descriptions point to this table. Nothing calls through it. */
 void *const type_info_vtable __asm__("??_7type_info@@6B@") = 0;
+
+// IMAGE_LOAD_CONFIG_DIRECTORY64, into which the linker writes /DEPENDENTLOADFLAG.
+_Alignas(8) const struct {
+    unsigned size;
+    unsigned char rest[0x114];
+} _load_config_used = {sizeof _load_config_used};

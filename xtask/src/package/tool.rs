@@ -15,8 +15,10 @@ pub fn build() -> Result<(Vec<u8>, File)> {
     let mut cargo = Kit::prepare()?.cargo("rustc");
     step("Building", IMAGE);
     cargo.args(["--profile=tool", "--package=ribs-tool", "--bin=ribs"]);
+    // Imports come only from System32: it runs elevated, from a folder that others may write to.
+    cargo.args(["--", "-Clink-arg=/DEPENDENTLOADFLAG:0x800"]);
     if !cfg!(windows) {
-        cargo.args(["--", "-L"]).arg(kit::program::prepare()?);
+        cargo.arg("-L").arg(kit::program::prepare()?);
     }
     cargo.run()?;
 

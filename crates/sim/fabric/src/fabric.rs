@@ -231,6 +231,8 @@ fn describe(topology: &Topology, event: Event) -> String {
         Event::JoinRefused { port, mgid, status } => {
             format!("{} may not join {mgid}: {status:?}", name(port))
         }
-        Event::Master | Event::StandingBack { .. } | Event::NoLink => format!("{event:?}"),
+        Event::Master | Event::StandingBack { .. } | Event::NoLink | Event::Hindered(_) => {
+            format!("{event:?}")
+        }
     }
 }

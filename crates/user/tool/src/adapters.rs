@@ -12,7 +12,7 @@ use ribs_user::{
 };
 use ribs_wire::{
     Gid, Guid,
-    smp::{NodeInfo, PortInfo},
+    smp::{self, NodeInfo, PortInfo},
 };
 use zerocopy::FromBytes;
 
@@ -88,9 +88,11 @@ impl Adapters {
         Ok(chosen)
     }
 
-    /// The first of the chosen ports that are nearest to Active.
+    /// The first of the chosen ports that are nearest to Active. A card that has a link comes
+    /// before the software HCA, which is always Active.
     pub fn best_port(&self, console: &mut Console) -> Result<Port> {
-        best(self.all(console)?.into_iter().flat_map(|chosen| chosen.ports))
+        let ports = self.all(console)?.into_iter().flat_map(|chosen| chosen.ports);
+        best(ports, |port, state| Ok((state > smp::PortState::DOWN && !port.is_software()?, state)))
     }
 
     /// The adapter with this number, if it is chosen.
@@ -124,12 +126,16 @@ impl Adapters {
     }
 }
 
-pub fn best(ports: impl IntoIterator<Item = Port>) -> Result<Port> {
-    let mut best: Option<(_, _)> = None;
+/// The first port of the highest rank.
+pub fn best<R: PartialOrd>(
+    ports: impl IntoIterator<Item = Port>,
+    rank: impl Fn(&Port, smp::PortState) -> Result<R>,
+) -> Result<Port> {
+    let mut best: Option<(R, Port)> = None;
     for port in ports {
-        let state = port.info()?.port_state();
-        if best.as_ref().is_none_or(|&(highest, _)| state > highest) {
-            best = Some((state, port));
+        let rank = rank(&port, port.info()?.port_state())?;
+        if best.as_ref().is_none_or(|(highest, _)| rank > *highest) {
+            best = Some((rank, port));
         }
     }
     best.map(|(_, port)| port).ok_or_else(|| Exit::NoAdapter.because(NO_ADAPTER))

@@ -85,8 +85,13 @@ pub fn partition(
     Ok(Exit::Success)
 }
 
-fn set(Chosen { adapter, .. }: &Chosen, pkey: u16, present: bool) -> Result {
+fn set(Chosen { adapter, ports }: &Chosen, pkey: u16, present: bool) -> Result {
     let (number, name) = (adapter.number(), text::pkey(pkey));
+    if ports.len() < adapter.attributes().ports.into() {
+        return Err(Exit::Usage.because(format_args!(
+            "a partition is changed for all of an adapter's ports; choose only `--adapter {number}`"
+        )));
+    }
     let refusal = match adapter.set_partition(pkey, present) {
         Err(Error::Status(Status::NOT_FOUND)) => {
             format!("adapter {number} has no partition {name}")

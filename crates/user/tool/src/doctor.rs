@@ -1,7 +1,7 @@
 //! `ribs doctor`.
 
 use ribs_user::{
-    Error, Status,
+    Adapter, Error, Status,
     ibbus::{upper::GroupRequest, user::LocalAttribute},
 };
 use ribs_wire::{
@@ -21,9 +21,6 @@ use crate::{
 
 /// The last release for each PCI device ID.
 const LAST_FIRMWARE: [(u16, [u16; 3]); 2] = [(0x6282, [5, 3, 0]), (0x6274, [1, 2, 0])];
-
-const START_A_MANAGER: &str =
-    "Run `ribs sm` on this machine, or start OpenSM or a switch's manager.";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -53,6 +50,7 @@ impl Finding {
 
 pub fn run(arguments: &Arguments, adapters: &Adapters, console: &mut Console) -> Result<Exit> {
     let (mut values, mut text, mut problems) = (Vec::new(), String::new(), 0);
+    let is_alone = Adapter::list_on(&*adapters.system).len() == 1;
     for Chosen { adapter, ports } in adapters.all(console)? {
         let mut pkeys = [&[pkey::DEFAULT], &adapter.partitions()?[..], &arguments.pkeys].concat();
         pkeys.sort_by(|a, b| b.cmp(a));
@@ -62,7 +60,11 @@ pub fn run(arguments: &Arguments, adapters: &Adapters, console: &mut Console) ->
 
         let version = text::firmware(adapter.attributes().firmware);
         let heading = format!("adapter {}: firmware {version}", adapter.number());
-        let mut parts = vec![(None, heading, Vec::from_iter(firmware(&ports[0])?))];
+        let mut findings = Vec::from_iter(firmware(&ports[0])?);
+        if is_alone && ports[0].is_software()? {
+            findings.push(no_card());
+        }
+        let mut parts = vec![(None, heading, findings)];
         for (port, info) in ports.iter().zip(&infos) {
             let heading = format!("{port}: {}", text::state(info));
             parts.push(if info.port_state() == PortState::DOWN {
@@ -89,6 +91,20 @@ pub fn run(arguments: &Arguments, adapters: &Adapters, console: &mut Console) ->
     text += if problems == 0 { "No problem found." } else { "" };
     console.report(&json!({ "findings": values, "problems": problems }), text);
     Ok(Exit::failed_if(problems > 0))
+}
+
+fn no_card() -> Finding {
+    let remedy = "If the machine has a card, it has not started. Device Manager and the System \
+        event log have the cause, such as firmware that is too old.";
+    Finding::new("no-card", "Only the software HCA was found.", remedy).note()
+}
+
+fn no_manager(port: &Port, message: impl Into<String>) -> Finding {
+    let remedy = format!(
+        "Run `ribs sm -a {}` on this machine, or start OpenSM or a switch's manager.",
+        port.guid
+    );
+    Finding::new("no-subnet-manager", message, remedy)
 }
 
 fn firmware(port: &Port) -> Result<Option<Finding>> {
@@ -134,7 +150,7 @@ fn examine(port: &Port, info: &PortInfo, pkeys: &[u16]) -> Result<Vec<Finding>> 
     let mut findings = cable(info, &port.read(LocalAttribute::PORT_COUNTERS, 0)?);
     if info.port_state() != PortState::ACTIVE {
         let message = "The link is up, but no subnet manager has configured the port.";
-        findings.push(Finding::new("no-subnet-manager", message, START_A_MANAGER));
+        findings.push(no_manager(port, message));
         return Ok(findings);
     }
     for &pkey in pkeys {
@@ -144,7 +160,7 @@ fn examine(port: &Port, info: &PortInfo, pkeys: &[u16]) -> Result<Vec<Finding>> 
                     "The subnet manager at LID {} no longer answers, so nothing new can connect.",
                     info.master_sm_lid()
                 );
-                findings.push(Finding::new("no-subnet-manager", message, START_A_MANAGER));
+                findings.push(no_manager(port, message));
                 break;
             }
             found => findings.extend(found?),
@@ -174,7 +190,8 @@ fn cable(info: &PortInfo, counters: &PortCounters) -> Vec<Finding> {
             "The port has counted {symbols} symbol errors, {packets} bad packets and {recoveries} \
              recoveries of the link."
         );
-        let remedy = "If `ribs stat` shows them still rising, replace the cable.";
+        let remedy = "If `ribs stat` shows them still rising, replace the cable. One that it marks \
+            as saturated cannot rise: disable and enable the adapter to count from 0.";
         findings.push(Finding::new("link-errors", message, remedy).note());
     }
     findings

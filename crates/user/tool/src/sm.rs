@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use ribs_sm::{
     Manager,
-    manager::{Broadcast, Config, Datagram, Event},
+    manager::{Broadcast, Config, Datagram, Event, Hindrance, MAX_END_PORTS},
 };
 use ribs_user::{
     Adapter, Error, MadEvent, Mads, Status,
@@ -15,10 +15,10 @@ use ribs_user::{
 };
 use ribs_wire::{
     Guid, Mtu, Rate, lid,
-    mad::{Class, MAD_SIZE, Mad},
+    mad::{AttributeId, Class, MAD_SIZE, Mad},
     pkey, qp,
     sa::SaMad,
-    smp::PKeyTable,
+    smp::{self, PKeyTable},
 };
 use serde_json::{Value, json};
 use zerocopy::{FromBytes, IntoBytes};
@@ -34,6 +34,11 @@ use crate::{
 const TICK: Duration = Duration::from_millis(250);
 /// The manager repeats its own requests, and takes an answer to any attempt.
 const ONCE: Patience = Patience { timeout_ms: 500, retries: 0 };
+/// For what another manager answers, which takes longer.
+const ONCE_SLOWLY: Patience = Patience { timeout_ms: 4000, retries: 0 };
+/// The most tables that await acknowledgement. ibbus lets a client have 512 requests, and the
+/// manager's own must always find room.
+const TABLES: usize = 128;
 /// How many requests' return addresses are kept. A reply waits at most for a few SMPs.
 const SENDERS: usize = 1024;
 
@@ -77,7 +82,7 @@ pub fn run(arguments: &Arguments, adapters: &Adapters, console: &mut Console) ->
         cards.extend((!port.is_software()?).then(|| port.clone()));
     }
     ensure(!cards.is_empty(), "the software HCA has a subnet manager of its own")?;
-    let port = adapters::best(cards)?;
+    let port = neediest(cards)?;
     drop(chosen);
 
     // An adapter may come back with another number.
@@ -101,6 +106,11 @@ pub fn run(arguments: &Arguments, adapters: &Adapters, console: &mut Console) ->
     Ok(Exit::Success)
 }
 
+/// The first port that waits for a manager, or else is nearest to Active.
+fn neediest(ports: impl IntoIterator<Item = Port>) -> Result<Port> {
+    adapters::best(ports, |_, state| Ok((state == smp::PortState::INIT, state)))
+}
+
 impl Run<'_, '_> {
     fn now(&self) -> Duration {
         self.adapters.system.now().saturating_sub(self.start)
@@ -122,7 +132,7 @@ impl Run<'_, '_> {
             self.adapters.system.sleep(TICK);
             let numbers = Adapter::list_on(&*self.adapters.system).into_iter();
             let chosen = numbers.filter_map(|number| self.adapters.open(number).ok()?);
-            if let Ok(port) = adapters::best(chosen.flat_map(|chosen| chosen.ports)) {
+            if let Ok(port) = neediest(chosen.flat_map(|chosen| chosen.ports)) {
                 return Some(port);
             }
         }
@@ -207,6 +217,18 @@ impl Run<'_, '_> {
                 json!({ "manager": manager.to_string() }),
                 format!("standing back for the subnet manager on port {manager}"),
             ),
+            Event::Hindered(hindrance) => {
+                let (cause, text) = match hindrance {
+                    Hindrance::Key => ("m-key", "another manager has set the port's M_Key".into()),
+                    Hindrance::Administrator { lid } => {
+                        ("administrator", format!("the administrator at LID {lid} answers"))
+                    }
+                    Hindrance::Size => {
+                        ("size", format!("there are over {MAX_END_PORTS} switches and CA ports"))
+                    }
+                };
+                ("standing-back", json!({ "cause": cause }), format!("standing back, as {text}"))
+            }
             Event::NoLink => ("no-link", json!({}), "the port has no link; waiting for one".into()),
             Event::Joined { port, mgid, .. } => {
                 ("joined", member(port, mgid), format!("port {port} joined {mgid}"))
@@ -231,6 +253,8 @@ struct Post {
     /// Where the latest requests came from, by transaction ID, the newest last. The manager knows
     /// only a LID, and a reply needs the request's P_Key, service level and GRH.
     senders: VecDeque<(u64, AddressVector)>,
+    /// The tickets of the tables that are being sent.
+    tables: Vec<u64>,
 }
 
 impl Post {
@@ -246,27 +270,36 @@ impl Post {
             )?;
             served.context("cannot manage the subnet")?;
         }
-        Ok(Self { mads, port: port.number, senders: Default::default() })
+        Ok(Self { mads, port: port.number, senders: VecDeque::new(), tables: Vec::new() })
     }
 
     fn send_all(&mut self, manager: &mut Manager, now: Duration) -> Result {
         while let Some((datagram, records)) = manager.take_table() {
+            // Its requester will ask again.
+            if self.tables.len() >= TABLES {
+                continue;
+            }
             let headers = MAD_SIZE - SaMad::from(datagram.mad).data.len();
             let mad = [&datagram.mad.as_bytes()[..headers], &records].concat();
-            self.send(&datagram, &mad, adapters::PATIENCE)?;
+            let ticket = self.send(&datagram, &mad, adapters::PATIENCE)?;
+            self.tables.extend(ticket);
         }
         while let Some(datagram) = manager.poll(now) {
-            self.send(&datagram, datagram.mad.as_bytes(), ONCE)?;
+            let header = datagram.mad.header;
+            let is_slow = datagram.qp == qp::GSI || header.attribute_id() == AttributeId::SM_INFO;
+            let patience = if is_slow { ONCE_SLOWLY } else { ONCE };
+            self.send(&datagram, datagram.mad.as_bytes(), patience)?;
         }
         Ok(())
     }
 
+    /// Returns the ticket, if it is on its way.
     fn send(
         &self,
         &Datagram { lid, qp, mad: Mad { header, .. } }: &Datagram,
         mad: &[u8],
         patience: Patience,
-    ) -> Result {
+    ) -> Result<Option<u64>> {
         let mut senders = self.senders.iter().rev().filter(|_| header.method().is_response());
         let sender = senders.find(|(id, from)| (*id, from.dlid) == (header.transaction_id(), lid));
         let plain =
@@ -275,12 +308,19 @@ impl Post {
         match self.mads.send(&MadRequest { mad: mad.into(), address, qpn: qp, patience }) {
             Err(error @ (Error::Status(Status::LOST) | Error::System(_))) => Err(error.into()),
             // What cannot be sent is as good as lost on the way, which every protocol gets over.
-            _ => Ok(()),
+            sent => Ok(sent.ok()),
         }
     }
 
     fn receive(&mut self, timeout: Duration) -> Result<Option<Datagram>> {
-        let (bytes, address, qp) = match self.mads.next(Some(timeout))? {
+        let event = self.mads.next(Some(timeout))?;
+        match event {
+            Some(MadEvent::Done { ticket, .. }) => self.tables.retain(|&table| table != ticket),
+            // The news of their ends may be lost.
+            Some(MadEvent::Overflow(Status::NO_MEMORY)) => self.tables.clear(),
+            _ => {}
+        }
+        let (bytes, address, qp) = match event {
             Some(MadEvent::Request { mad, address, qpn }) => (mad, Some(address), qpn),
             Some(MadEvent::Done { response: Ok(mad), .. }) => (mad, None, qp::SMI),
             _ => return Ok(None),

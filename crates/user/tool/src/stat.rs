@@ -32,7 +32,7 @@ pub fn run(adapters: &Adapters, console: &mut Console) -> Result<Exit> {
         for port in &chosen.ports {
             let mut value = section(&mut text, 1, &format!("port {}", port.number), link(port)?);
             value["port"] = port.number.into();
-            value["counters"] = section(&mut text, 2, "counters", counters(port)?);
+            value["counters"] = counters(&mut text, port)?;
             ports.push(value);
         }
         (adapter["adapter"], adapter["ports"]) = (number.into(), ports.into());
@@ -101,25 +101,38 @@ fn link(port: &Port) -> Result<Fields> {
     })
 }
 
-fn counters(port: &Port) -> Result<Fields> {
+/// Adds the counters to `text`, and returns them as an object. A counter stops at its largest value.
+fn counters(text: &mut String, port: &Port) -> Result<Value> {
     let (info, it) = (port.info()?, port.read::<PortCounters>(LocalAttribute::PORT_COUNTERS, 0)?);
-    Ok(fields! {
-        xmit_bytes: 4 * u64::from(it.xmit_data()),
-        rcv_bytes: 4 * u64::from(it.rcv_data()),
-        xmit_packets: it.xmit_packets(),
-        rcv_packets: it.rcv_packets(),
-        symbol_errors: it.symbol_errors(),
-        link_error_recoveries: it.link_error_recoveries(),
-        link_downed: it.link_downed(),
-        rcv_errors: it.rcv_errors(),
-        rcv_remote_physical_errors: it.rcv_remote_physical_errors(),
-        xmit_discards: it.xmit_discards(),
-        xmit_constraint_errors: it.xmit_constraint_errors(),
-        rcv_constraint_errors: it.rcv_constraint_errors(),
-        local_link_integrity_errors: it.local_link_integrity_errors(),
-        excessive_buffer_overruns: it.excessive_buffer_overruns(),
-        vl15_dropped: it.vl15_dropped(),
-        pkey_violations: info.pkey_violations(),
-        qkey_violations: info.qkey_violations(),
-    })
+    // With their widths in bits, and their units.
+    let counters: [(_, u64, u32, u64); _] = [
+        ("xmit_bytes", it.xmit_data().into(), 32, 4),
+        ("rcv_bytes", it.rcv_data().into(), 32, 4),
+        ("xmit_packets", it.xmit_packets().into(), 32, 1),
+        ("rcv_packets", it.rcv_packets().into(), 32, 1),
+        ("symbol_errors", it.symbol_errors().into(), 16, 1),
+        ("link_error_recoveries", it.link_error_recoveries().into(), 8, 1),
+        ("link_downed", it.link_downed().into(), 8, 1),
+        ("rcv_errors", it.rcv_errors().into(), 16, 1),
+        ("rcv_remote_physical_errors", it.rcv_remote_physical_errors().into(), 16, 1),
+        ("xmit_discards", it.xmit_discards().into(), 16, 1),
+        ("xmit_constraint_errors", it.xmit_constraint_errors().into(), 8, 1),
+        ("rcv_constraint_errors", it.rcv_constraint_errors().into(), 8, 1),
+        ("local_link_integrity_errors", it.local_link_integrity_errors().into(), 4, 1),
+        ("excessive_buffer_overruns", it.excessive_buffer_overruns().into(), 4, 1),
+        ("vl15_dropped", it.vl15_dropped().into(), 16, 1),
+        ("pkey_violations", info.pkey_violations().into(), 16, 1),
+        ("qkey_violations", info.qkey_violations().into(), 16, 1),
+    ];
+    let (mut value, mut shown, mut saturated) = (json!({}), Fields::new(), Vec::new());
+    for (name, count, bits, unit) in counters {
+        let is_saturated = count.count_ones() == bits;
+        let mark = if is_saturated { " or more (saturated)" } else { "" };
+        value[name] = (count * unit).into();
+        shown.push((name, format!("{}{mark}", count * unit).into()));
+        saturated.extend(is_saturated.then_some(name));
+    }
+    section(text, 2, "counters", shown);
+    value["saturated"] = saturated.into();
+    Ok(value)
 }

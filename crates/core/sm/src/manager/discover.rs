@@ -9,7 +9,7 @@ use ribs_wire::{
 };
 
 use super::{
-    MAX_END_PORTS, Manager,
+    Hindrance, MAX_END_PORTS, Manager,
     requests::Purpose,
     subnet::{End, Node, Port},
 };
@@ -33,7 +33,10 @@ impl Manager {
         let node = match self.found.find(|node| node.guid == info.port_guid()) {
             Some((known, _)) => known,
             None if self.found.nodes.len() < MAX_END_PORTS => self.add_node(from, &info)?,
-            None => return Ok(()),
+            None => {
+                self.hinder(Hindrance::Size);
+                return Ok(());
+            }
         };
         let Some(from) = from else { return Ok(()) };
         let here = End { node, port: info.local_port() };
@@ -103,6 +106,9 @@ impl Manager {
                 port.info = Some(info);
                 let is_new = port.peer.is_none() && info.port_state() > PortState::DOWN;
                 let has_rival = index != 0 && end.port == node.end_port && node.has_manager();
+                if index == 0 {
+                    self.ask_administrator(&info)?;
+                }
                 if leads_on && is_new {
                     self.probe(Some(end))?;
                 }

@@ -18,9 +18,9 @@ use core::{mem, time::Duration};
 use election::Election;
 use requests::{Purpose, Requests};
 use ribs_wire::{
-    Gid, Guid, Mtu, Rate, lid,
+    Gid, Guid, Mtu, Rate,
     mad::{AttributeId, Class, Mad, MadStatus, Method},
-    pkey, qp,
+    pkey,
     sa::JoinState,
     smp::{PKeyTable, SmInfo, SmState, Smp, SwitchInfo},
 };
@@ -129,13 +129,25 @@ pub enum Event {
         mgid: Gid,
         status: MadStatus,
     },
-    /// This and the next two come only from [`Manager::deferring`].
+    /// This and the rest come only from [`Manager::deferring`].
     Master,
     StandingBack {
         /// The port of the manager that is, or is about to be, the master.
         manager: Guid,
     },
     NoLink,
+    Hindered(Hindrance),
+}
+
+/// Why a manager that defers stands back, though no other has answered for its `SMInfo`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hindrance {
+    /// Another manager has given the own port an M_Key.
+    Key,
+    /// The administrator at the own port's MasterSMLID answers.
+    Administrator { lid: u16 },
+    /// There are more than [`MAX_END_PORTS`], and the rest may have a manager.
+    Size,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -233,6 +245,9 @@ impl Manager {
                 }
                 self.sm_info(now, datagram.mad.into()).into()
             }
+            (false, Method::GET_RESP) if self.election.is_some() => {
+                return self.complete(datagram.mad.as_ref());
+            }
             (false, _) if !self.is_master() => return,
             (false, method) if header.class() == Class::SUBN_ADM && !method.is_response() => {
                 let Some(answer) = self.administer(now, datagram) else { return };
@@ -264,8 +279,8 @@ impl Manager {
             self.rest(now);
         }
 
-        if let Some(smp) = self.requests.poll(now) {
-            return Some(Datagram { lid: lid::PERMISSIVE, qp: qp::SMI, mad: smp.into() });
+        if let Some(request) = self.requests.poll(now) {
+            return Some(request);
         }
         if let Some(segment) = self.transfers.poll(now) {
             return Some(segment);
@@ -323,7 +338,7 @@ impl Manager {
             Phase::Discover => {
                 // If memory runs out, the sweep ends here and the old subnet stays.
                 self.phase = Phase::Idle;
-                if !self.elect(now)? {
+                if !self.elect(now)? || self.discard_doubtful() {
                     self.rest(now);
                     return Ok(());
                 }
@@ -366,10 +381,15 @@ impl Manager {
 
     fn complete(&mut self, answer: &Smp) {
         let Some(purpose) = self.requests.complete(answer) else { return };
-        let succeeded = answer.header.status() == MadStatus::OK;
-        self.faulty |= !succeeded && !matches!(purpose, Purpose::Manager(_));
+        let status = answer.header.status();
+        let succeeded = status == MadStatus::OK;
+        self.faulty |= !succeeded && !purpose.is_for_manager();
         let mut outcome = Ok(());
         match purpose {
+            // A port that has no administrator may refuse in its place.
+            Purpose::Administrator(lid) if succeeded || status == MadStatus::BUSY => {
+                self.hinder(Hindrance::Administrator { lid });
+            }
             _ if !succeeded => {}
             Purpose::Check if answer.attribute::<SwitchInfo>().port_state_change() => {
                 self.link_changed(Duration::ZERO);
@@ -382,7 +402,8 @@ impl Manager {
                     node.sm_info = Some(answer.attribute());
                 }
             }
-            Purpose::Check | Purpose::Write | Purpose::Multicast | Purpose::Manager(None) => {}
+            Purpose::Check | Purpose::Write | Purpose::Multicast => {}
+            Purpose::Manager(None) | Purpose::Administrator(_) => {}
         }
         self.note(outcome);
     }

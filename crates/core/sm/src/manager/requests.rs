@@ -3,14 +3,16 @@
 use alloc::{collections::VecDeque, vec::Vec};
 use core::{mem, time::Duration};
 
-use ribs_wire::smp::Smp;
+use ribs_wire::{lid, qp, smp::Smp};
 
-use super::subnet::End;
+use super::{Datagram, subnet::End};
 use crate::OutOfMemory;
 
 /// VL15 has no flow control, so few SMPs may be under way.
 const WINDOW: usize = 8;
 const TIMEOUT: Duration = Duration::from_millis(50);
+/// For what another manager answers: it is a program, and may be busy.
+const MANAGER_TIMEOUT: Duration = Duration::from_secs(1);
 const ATTEMPTS: u8 = 4;
 
 /// What to do with an answer.
@@ -21,12 +23,21 @@ pub enum Purpose {
     Probe(Option<End>),
     /// Another attribute of a node that has been found.
     Read(usize),
-    /// `SMInfo` of a node that has been found, or a handover. Silence is no fault of the sweep.
+    /// `SMInfo` of a node that has been found, or a handover.
     Manager(Option<usize>),
+    /// A question to the administrator at this LID, and the only kind that is no SMP.
+    Administrator(u16),
     WritePort(End),
     Write,
     /// The only kind that is not part of a sweep.
     Multicast,
+}
+
+impl Purpose {
+    /// Whether another manager is to answer. Its silence is no fault of the sweep.
+    pub fn is_for_manager(self) -> bool {
+        matches!(self, Self::Manager(_) | Self::Administrator(_))
+    }
 }
 
 #[derive(Debug)]
@@ -83,18 +94,23 @@ impl Requests {
     /// Gives up on the requests that have had their last attempt, and says if that is a fault.
     pub fn expire(&mut self, now: Duration) -> bool {
         let expired = self.sent.extract_if(.., |it| it.attempts >= ATTEMPTS && now >= it.due);
-        expired.filter(|request| !matches!(request.purpose, Purpose::Manager(_))).count() > 0
+        expired.filter(|request| !request.purpose.is_for_manager()).count() > 0
     }
 
-    pub fn poll(&mut self, now: Duration) -> Option<Smp> {
+    pub fn poll(&mut self, now: Duration) -> Option<Datagram> {
         if self.sent.len() < WINDOW {
             self.sent.extend(self.queued.pop_front());
         }
         let request = self.sent.iter_mut().find(|request| request.due <= now)?;
         self.has_repeated |= request.attempts > 0;
         request.attempts = request.attempts.saturating_add(1);
-        request.due = now.saturating_add(TIMEOUT);
-        Some(request.smp)
+        let timeout = if request.purpose.is_for_manager() { MANAGER_TIMEOUT } else { TIMEOUT };
+        request.due = now.saturating_add(timeout);
+        let (lid, qp) = match request.purpose {
+            Purpose::Administrator(lid) => (lid, qp::GSI),
+            _ => (lid::PERMISSIVE, qp::SMI),
+        };
+        Some(Datagram { lid, qp, mad: request.smp.into() })
     }
 
     /// Ends the request that `answer` belongs to.

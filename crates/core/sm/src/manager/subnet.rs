@@ -108,6 +108,17 @@ impl Subnet {
         self.nodes.iter().enumerate().filter(|(_, node)| node.is_switch())
     }
 
+    /// Whether a port or a link of `old` is missing here.
+    pub fn lacks_part_of(&self, old: &Self) -> bool {
+        let lacks = |(old, new): (&Port, &Port)| {
+            old.info.is_some() && new.info.is_none() || old.peer.is_some() && new.peer.is_none()
+        };
+        old.nodes.iter().any(|old| {
+            let new = self.find(|new| new.guid == old.guid);
+            new.is_none_or(|(_, new)| old.ports.iter().zip(&new.ports).any(lacks))
+        })
+    }
+
     /// `end`, then the port through which its node was found, and so on up to the manager.
     pub fn ancestry(&self, end: Option<End>) -> impl Iterator<Item = End> {
         iter::successors(end, |end| self.nodes.get(end.node)?.parent)

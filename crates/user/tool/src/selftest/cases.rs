@@ -30,6 +30,9 @@ use crate::{
 type Result<T = ()> = failure::Result<T, Shortfall>;
 type Case = fn(&Port) -> Result;
 
+/// The case that can pass on a port that carries no traffic.
+pub const WITHOUT_VERBS: &str = "management datagram";
+
 pub const ALL: [(&str, Case); 13] = [
     ("path record", path_record),
     ("connect and disconnect", connect_and_disconnect),
@@ -43,7 +46,7 @@ pub const ALL: [(&str, Case); 13] = [
     ("registered memory", registered_memory),
     ("datagram", datagram),
     ("multicast", multicast),
-    ("management datagram", management_datagram),
+    (WITHOUT_VERBS, management_datagram),
 ];
 
 /// Several packets and pages, and a whole number of neither.

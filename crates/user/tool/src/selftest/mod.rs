@@ -45,9 +45,10 @@ impl Outcome {
 }
 
 pub fn run(adapters: &Adapters, console: &mut Console) -> Result<Exit> {
-    let mut outcomes = Vec::new();
+    let (mut outcomes, mut has_active_port) = (Vec::new(), false);
     for port in adapters.all(console)?.iter().flat_map(|chosen| &chosen.ports) {
         endpoint::check_rights(port)?;
+        has_active_port |= port.active().is_ok();
         for (name, case) in cases::ALL {
             let start = adapters.system.now();
             // A port that goes down meanwhile fails the case that it is in.
@@ -62,17 +63,25 @@ pub fn run(adapters: &Adapters, console: &mut Console) -> Result<Exit> {
         }
     }
     let count = |verdict| outcomes.iter().filter(|it| it.verdict().0 == verdict).count();
-    let (passed, failures, skipped) = (count("passed"), count("failure"), count("skipped"));
+    let (failures, skipped) = (count("failure"), count("skipped"));
     let value = json!({
         "tests": outcomes.len(), "failures": failures, "skipped": skipped,
         "cases": outcomes.iter().map(describe).collect::<Value>(),
     });
     console.report(&value, junit(&outcomes, failures, skipped));
-    if passed + failures == 0 {
+    let verbs = || outcomes.iter().filter(|it| it.name != cases::WITHOUT_VERBS);
+    if failures > 0 || verbs().any(|it| it.result.is_ok()) {
+        return Ok(Exit::failed_if(failures > 0));
+    }
+    if !has_active_port {
         console.complain("error: no port is Active, so nothing was tested; `ribs doctor` says why");
         return Ok(Exit::NoLink);
     }
-    Ok(Exit::failed_if(failures > 0))
+    let mut reasons: Vec<_> = verbs().filter_map(|it| it.verdict().1).collect();
+    reasons.sort_unstable();
+    reasons.dedup();
+    console.complain(format_args!("error: no verb was tested: {}", reasons.join("; ")));
+    Ok(Exit::Failed)
 }
 
 fn describe(outcome: &Outcome) -> Value {
