@@ -20,8 +20,8 @@ use crate::{
 
 /// Completions in one DPC. The adapter's thread takes over from there.
 const COMPLETIONS_AT_ONCE: usize = 256;
-/// How often one DPC waits for more. With the work between them, that stays near the 100 µs that
-/// Microsoft allows a DPC.
+/// How often one DPC waits for more. That takes 72 of the 100 µs that Microsoft asks a DPC to keep
+/// to, and the work between the waits comes on top.
 const WAITS_AT_ONCE: u32 = 18;
 
 pub struct Port {

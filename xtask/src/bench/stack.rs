@@ -24,6 +24,8 @@ fn target([measure, case, unit]: Name<'_>) -> Option<Target> {
         (.., "send doorbells") if is_batch => AtMost(1.0 / 32.0),
         (.., "allocations" | "register reads") | (_, "idle", "waits/packet") => AtMost(0.0),
         (_, "sdr" | "ddr", "packets/interrupt") => AtLeast(32.0),
+        // What Microsoft asks of a DPC.
+        (.., "us in the longest DPC") => AtMost(100.0),
         ("idle_memory", "all", _) => AtMost(16.0),
         _ => return None,
     })
