@@ -8,6 +8,7 @@ mod kit;
 mod package;
 mod setup;
 mod sim;
+mod suites;
 mod test;
 mod tools;
 

@@ -10,7 +10,7 @@ use crate::{
     kit::Kit,
     package,
     setup::{self, Purpose},
-    sim, tools,
+    sim, suites, tools,
 };
 
 const DENY_WARNINGS: [&str; 4] = ["--all-targets", "--", "--deny", "warnings"];
@@ -106,7 +106,7 @@ pub fn run(filter: Option<&str>) -> Result<()> {
     package::refresh_for_tests(false)?;
     package::refresh_for_tests(true)?;
     step("Testing", hosted.join(", "));
-    host::cargo("test").arg("--no-fail-fast").args(select(&hosted)).arg("--").args(filter).run()?;
+    suites::run(&select(&hosted).collect::<Vec<_>>(), filter)?;
     if !sim::RUNS_HERE {
         step("Left out", format_args!("{}, which need x86-64 Linux", simulator.join(", ")));
     }
