@@ -116,7 +116,9 @@ pub(super) fn watch_exits(passive: &Passive) -> Result {
     let mut result = Ok(());
     if !IS_WATCHING.load(Ordering::Relaxed) {
         // SAFETY: the token proves the IRQL, and the routine is removed before the driver unloads.
-        result = nt::check(unsafe { PsSetCreateProcessNotifyRoutine(Some(notify), 0) });
+        let status = unsafe { PsSetCreateProcessNotifyRoutine(Some(notify), 0) };
+        // Windows calls it an invalid parameter when it has no room for another routine.
+        result = nt::check(status).map_err(|_| nt::NO_MEMORY);
         if result.is_ok() {
             IS_WATCHING.store(true, Ordering::Relaxed);
             runtime::at_unload(stop_watching);
