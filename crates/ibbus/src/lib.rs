@@ -100,9 +100,9 @@ pub use irql::Passive;
 pub use lower::{GUID_IB_CI_INTERFACE, GUID_IB_CL_INTERFACE};
 #[doc(hidden)]
 pub use roster::Roster;
-#[doc(hidden)]
-pub use status::boxed;
 pub use status::{Result, Status};
+#[doc(hidden)]
+pub use status::{boxed, shared};
 pub use upper::GUID_IB_AL_INTERFACE;
 
 /// A global identifier, in network order.

@@ -80,7 +80,9 @@ pub fn boxed<T>(value: T) -> Result<alloc::boxed::Box<T>> {
     trybox::or_drop(value).map_err(|_| Status::NO_MEMORY)
 }
 
-pub(crate) fn shared<T>(value: T) -> Result<triomphe::Arc<T>> {
+/// Moves `value` to the heap, with a reference count.
+#[inline]
+pub fn shared<T>(value: T) -> Result<triomphe::Arc<T>> {
     triomphe::Arc::try_new(value).map_err(|_| Status::NO_MEMORY)
 }
 

@@ -162,7 +162,7 @@ impl Lender {
 
 impl Slot {
     fn new(passive: &Passive, hca: &Hca, pd: &Pd, dpc: &Arc<Dpc>) -> Result<Self> {
-        let revocations = Arc::try_new(AtomicU32::new(0)).map_err(|_| Status::NO_MEMORY)?;
+        let revocations = ibbus::shared(AtomicU32::new(0))?;
         let callback = || {
             let (revocations, dpc) = (revocations.clone(), dpc.clone());
             move || {

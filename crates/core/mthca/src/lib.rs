@@ -63,7 +63,7 @@ const IDLE: Duration = Duration::from_secs(3600);
 type Result<T = ()> = core::result::Result<T, Error>;
 
 fn shared<T>(value: T) -> Result<triomphe::Arc<T>> {
-    triomphe::Arc::try_new(value).map_err(|_| Status::NO_MEMORY.into())
+    Ok(ibbus::shared(value)?)
 }
 
 fn boxed<T>(value: T) -> Result<Box<T>> {

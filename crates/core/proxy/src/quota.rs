@@ -5,7 +5,7 @@
 
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use ibbus::{Gid, Result, Status};
+use ibbus::{Gid, Result, Status, shared};
 use triomphe::Arc;
 
 /// Groups are told apart by a hash, so two may share their places.
@@ -82,8 +82,7 @@ impl Account {
     }
 
     fn new(memory_limit: u64, group: Option<Arc<Self>>) -> Result<Arc<Self>> {
-        Arc::try_new(Self { used: [const { AtomicU64::new(0) }; _], memory_limit, group })
-            .map_err(|_| Status::NO_MEMORY)
+        shared(Self { used: [const { AtomicU64::new(0) }; _], memory_limit, group })
     }
 
     pub fn limit(&self, resource: Resource) -> u64 {

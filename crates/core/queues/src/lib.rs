@@ -56,10 +56,6 @@ pub trait Host: Clone + Send + Sync {
     fn found_failure(&self, _qpn: u32, _: CompletionStatus) {}
 }
 
-fn shared<T>(value: T) -> Result<triomphe::Arc<T>> {
-    triomphe::Arc::try_new(value).map_err(|_| Status::NO_MEMORY)
-}
-
 fn require(valid: bool) -> Result {
     if valid { Ok(()) } else { Err(Status::INVALID_PARAMETER) }
 }

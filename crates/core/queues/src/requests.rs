@@ -3,10 +3,10 @@
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use ibbus::Result;
+use ibbus::{Result, shared};
 use triomphe::Arc;
 
-use crate::{shared, srq::Places, wq::Shape};
+use crate::{srq::Places, wq::Shape};
 
 /// A QP number that no QP has.
 pub const NO_QP: u32 = 0xff_ffff;

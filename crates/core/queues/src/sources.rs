@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering;
 
 use hashbrown::HashTable;
-use ibbus::{Result, Status};
+use ibbus::{Result, Status, shared};
 use ribs_infinihost::cq::Cqe;
 use triomphe::Arc;
 
@@ -11,7 +11,6 @@ use crate::{
     Host, hash,
     requests::{NO_QP, Requests},
     ring::{DISOWNED, EntryRing},
-    shared,
 };
 
 /// The work queues that complete to a CQ.

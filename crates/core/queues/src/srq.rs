@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use ibbus::{
-    Result, Status,
+    Result, Status, shared,
     verbs::{Posted, Receive},
 };
 use ribs_infinihost::wqe::NextSegment;
@@ -16,7 +16,6 @@ use triomphe::Arc;
 use crate::{
     Host,
     ring::{Memory, Record, Ring},
-    shared,
     wq::{NEXT_HEAD, Shape, link, write_receive},
 };
 

@@ -107,24 +107,9 @@ impl<'a> Key<'a> {
         })
     }
 
-    /// Writes a `REG_SZ`.
+    /// Writes a `REG_SZ`, unless that is more than could be read back.
     pub fn set_string(&self, name: &str, text: &str) -> Result {
-        self.write(name, REG_SZ, text.encode_utf16())
-    }
-
-    /// Writes a `REG_MULTI_SZ`. Empty strings are left out, as one would end the list.
-    pub fn set_strings<'s>(
-        &self,
-        name: &str,
-        strings: impl IntoIterator<Item = &'s str>,
-    ) -> Result {
-        let strings = strings.into_iter().filter(|text| !text.is_empty());
-        self.write(name, REG_MULTI_SZ, strings.flat_map(|text| text.encode_utf16().chain([0])))
-    }
-
-    /// Writes `text` and a NUL, unless that is more than could be read back.
-    fn write(&self, name: &str, kind: u32, text: impl Iterator<Item = u16>) -> Result {
-        let (mut text, mut units) = (text.chain([0]), Vec::new());
+        let (mut text, mut units) = (text.encode_utf16().chain([0]), Vec::new());
         units.try_reserve_exact(MAX_VALUE / 2).map_err(|_| nt::NO_MEMORY)?;
         units.extend(text.by_ref().take(MAX_VALUE / 2));
         if text.next().is_some() {
@@ -132,7 +117,7 @@ impl<'a> Key<'a> {
         }
         let (data, size) = (units.as_mut_ptr().cast(), 2 * units.len() as u32);
         // SAFETY: the key is open, and the data is as long as we say.
-        with_name(name, |name| unsafe { ZwSetValueKey(self.handle, name, 0, kind, data, size) })
+        with_name(name, |name| unsafe { ZwSetValueKey(self.handle, name, 0, REG_SZ, data, size) })
     }
 
     fn read<T>(

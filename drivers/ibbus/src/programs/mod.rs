@@ -19,7 +19,7 @@ use crate::{discovery::Sweeps, lower::Socket};
 
 pub struct Programs {
     gate: Arc<Gate>,
-    device: ControlDevice<Door>,
+    device: ControlDevice<Gate>,
 }
 
 /// What the opens of one control device share. They may outlive the HCA.
@@ -54,7 +54,7 @@ impl Programs {
             groups: [Account::for_group(bytes)?, Account::for_group(bytes)?],
             opens: Mutex::new(Some(Vec::new()))?,
         })?;
-        let device = ControlDevice::create(passive, stack, "Ribs", shared(Door(gate.clone()))?)?;
+        let device = ControlDevice::create(passive, stack, "Ribs", gate.clone())?;
         info!(r"programs can open \\.\Ribs{}", device.number());
         Ok(Self { gate, device })
     }
@@ -80,14 +80,11 @@ impl Programs {
     }
 }
 
-/// The gate, as something that can hand out shares of it.
-struct Door(Arc<Gate>);
-
-impl Server for Door {
+impl Server for Gate {
     type Open = Open;
 
-    fn open(&self, passive: &Passive, caller: Caller) -> Result<Arc<Open>> {
-        let (Self(gate), [users, administrators]) = (self, &self.0.groups);
+    fn open(gate: &Arc<Self>, passive: &Passive, caller: Caller) -> Result<Arc<Open>> {
+        let [users, administrators] = &gate.groups;
         let mut opens = gate.opens.lock(passive);
         let opens = opens.as_mut().ok_or(Status::LOST)?;
         // After a reset of the card, an idle program must not keep a service from its successor.

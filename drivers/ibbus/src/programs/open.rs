@@ -253,7 +253,7 @@ impl Host for Open {
     }
 
     fn partitions(&self, passive: &Passive) -> Result<UserPartitions> {
-        let key = Key::edit_hardware(passive, *self.gate.pdo.lock(passive));
+        let key = self.gate.pdo.lock(passive).settings(passive);
         let text = key.and_then(|key| key.string(PARTITIONS)).map_err(of_registry)?;
         Ok(partitions::listed(&text.unwrap_or_default()))
     }
@@ -269,7 +269,7 @@ impl Host for Open {
     }
 
     fn rescan(&self, passive: &Passive) -> Result {
-        let key = Key::edit_hardware(passive, *self.gate.pdo.lock(passive));
+        let key = self.gate.pdo.lock(passive).settings(passive);
         let has_begun = key.and_then(|key| self.gate.sweeps.now(passive, &key));
         has_begun.map_err(of_registry)?.then_some(()).ok_or(Status::INVALID_STATE)
     }

@@ -234,7 +234,7 @@ unsafe fn create<S: Server>(
         }
         let server = extension.server.with(|server| server.clone());
         let server = server.ok_or(NtStatus(nt::STATUS_NO_SUCH_DEVICE))?;
-        (*object).context = Arc::into_raw(File::open(passive, &*server)?);
+        (*object).context = Arc::into_raw(File::open(passive, &server)?);
     }
     Ok(())
 }

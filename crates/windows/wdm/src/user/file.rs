@@ -29,7 +29,7 @@ pub(super) struct File {
 
 impl File {
     /// Opens a file for the current process. Nothing fails once the server has agreed.
-    pub fn open<S: Server>(passive: &Passive, server: &S) -> Result<Arc<Self>> {
+    pub fn open<S: Server>(passive: &Passive, server: &Arc<S>) -> Result<Arc<Self>> {
         let mut file = shared(Self {
             owner: Process::reference_current()?,
             open: AtomicPtr::new(ptr::null_mut()),
@@ -51,7 +51,7 @@ impl File {
         let is_administrator = security::is_administrator(passive);
         let caller = Caller { process: file.owner.clone(), is_administrator };
         // The owner cannot exit meanwhile, as this is one of its threads.
-        let open = server.open(passive, caller).inspect_err(|_| file.unlist())?;
+        let open = S::open(server, passive, caller).inspect_err(|_| file.unlist())?;
         file.open.store(Arc::into_raw(open).cast_mut().cast(), Ordering::Release);
         Ok(file)
     }

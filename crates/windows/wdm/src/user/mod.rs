@@ -34,12 +34,12 @@ const ACCESS_DENIED: NtStatus = NtStatus(STATUS_ACCESS_DENIED);
 const INVALID_PARAMETER: NtStatus = NtStatus(STATUS_INVALID_PARAMETER);
 
 /// What stands behind a [`ControlDevice`].
-pub trait Server: Send + Sync + 'static {
+pub trait Server: Sized + Send + Sync + 'static {
     /// One open file.
     type Open: Open;
 
     /// A program opens the device. This may still be running when the device has been dropped.
-    fn open(&self, passive: &Passive, caller: Caller) -> Result<Arc<Self::Open>>;
+    fn open(this: &Arc<Self>, passive: &Passive, caller: Caller) -> Result<Arc<Self::Open>>;
 }
 
 /// Who opens a device.
