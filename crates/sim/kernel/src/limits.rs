@@ -41,7 +41,7 @@ pub(crate) struct State {
 
 impl Machine {
     /// From now on, what the driver in `file` executes in DPCs and interrupts counts towards their
-    /// limit. It is single-stepped, which is exact and a thousand times slower.
+    /// limit, and takes time. It is single-stepped, which is exact and a thousand times slower.
     pub fn count_instructions(&self, file: &str) {
         self.kernel.limits.counted.borrow_mut().push(file.into());
     }
@@ -139,6 +139,7 @@ impl Kernel {
     pub(crate) fn count_instruction(&self) -> bool {
         let busy = &self.thread().busy;
         busy.update(|busy| busy + INSTRUCTION_TIME);
+        self.owe(INSTRUCTION_TIME);
         busy.get() <= DPC_TIME
     }
 

@@ -85,6 +85,11 @@ impl Adapter<'_> {
         receive::give_back_after(self.kernel, self.miniport.clone(), Duration::ZERO);
     }
 
+    /// Has the protocols spend `time` on each frame that is indicated.
+    pub fn set_receive_time(&self, time: Duration) {
+        self.miniport.receives.time.set(time);
+    }
+
     /// Queries an OID with a buffer of `room` bytes.
     pub fn query(&self, oid: u32, room: usize) -> Task<Result<Vec<u8>, OidError>> {
         self.spawn(move |k, miniport| oid::query(k, miniport, oid, room))

@@ -38,6 +38,8 @@ pub(super) struct Receives {
     pub frames: RefCell<VecDeque<Frame>>,
     /// Lists are kept, as by a slow application, until this is cleared.
     pub holding: Cell<bool>,
+    /// What the protocols spend on each frame.
+    pub time: Cell<Duration>,
     /// Each with what it held when it was indicated, and where that was.
     lent: RefCell<Vec<(*mut NET_BUFFER_LIST, Frame, Origin)>>,
 }
@@ -120,6 +122,9 @@ fn NdisMIndicateReceiveNetBufferLists(
             frames.pop_front();
         }
         frames.push_back(bytes);
+    }
+    if !receives.time.get().is_zero() {
+        k.spend(receives.time.get() * count);
     }
     send::from_callback(k, &miniport);
     match k.random(0..3) {

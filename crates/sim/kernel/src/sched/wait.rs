@@ -132,6 +132,11 @@ impl Kernel {
         self.thread().wait(Pause::Yield, "time to pass", Some(self.now() + time), &mut || false);
     }
 
+    /// Charges the CPU with `time`, which passes when it next [spends](Self::spend) some.
+    pub(crate) fn owe(&self, time: Duration) {
+        self.sched.cpus.borrow_mut()[self.cpu()].debt += time;
+    }
+
     /// Yields, and charges the CPU with `time`.
     pub(crate) fn spend(&self, time: Duration) {
         self.count_time(time);
