@@ -18,13 +18,29 @@ use ribs_wire::{
 };
 use zerocopy::{IntoBytes, big_endian::U16};
 
-/// The size of every IP packet.
+/// The size of an IP packet.
 pub const MTU: usize = 2044;
+const ETHERNET: usize = 14;
 /// Ethernet's, IPv4's and TCP's.
-const HEADERS: usize = 14 + 20 + 20;
+const HEADERS: usize = ETHERNET + 20 + 20;
 /// Long enough for a chain to cross the fabric, and for NDIS to return it.
 const SETTLING: Duration = Duration::from_millis(1);
 const DISPATCH_LEVEL: u8 = 2;
+
+/// How the frames of a chain are handed to the miniport.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    /// Each in a list of its own, and in one MDL.
+    Whole,
+    /// Each in a list of its own, with its headers in one MDL and its data in another.
+    Split,
+    /// Split, and all in one list for one neighbour, as TCP may send a window.
+    Stream,
+    /// Split, with the data in two pieces, as where it crosses a page.
+    Scattered,
+    /// Whole, and with nothing after the headers.
+    Acknowledgement,
+}
 
 #[derive(Clone, Copy, Default)]
 struct Station {
@@ -54,7 +70,9 @@ pub struct Neighbourhood {
     own: Station,
     qkey: u32,
     neighbours: Vec<Station>,
-    /// Numbers the packets, which go to and come from each neighbour in turn.
+    /// The neighbour that was last sent to or heard from.
+    turn: usize,
+    /// Numbers the packets.
     serial: usize,
 }
 
@@ -83,9 +101,10 @@ impl Neighbourhood {
         let mac = world[machine].adapter("ib0").context("there is no adapter")?.mac();
         let own = Station { lid: lrh.slid(), qpn: deth.source_qp(), mac };
         let (cable, qkey, neighbours) = (world.fabric.cable(entrance, 1), deth.qkey(), Vec::new());
-        let mut this = Self { world, machine, card, cable, seen, own, qkey, neighbours, serial: 0 };
+        let mut this =
+            Self { world, machine, card, cable, seen, own, qkey, neighbours, turn: 0, serial: 0 };
         nodes[2..].iter().try_for_each(|&(node, port)| this.introduce(node, port))?;
-        (0..count).try_for_each(|_| this.send(1, false))?;
+        (0..count).try_for_each(|_| this.send(1, Layout::Whole))?;
         Ok(this)
     }
 
@@ -111,14 +130,19 @@ impl Neighbourhood {
         self.world[self.machine].statistics()
     }
 
-    /// The next neighbour, and an IP packet with TCP in it that is like no other.
-    fn next_packet(&mut self) -> (Station, Vec<u8>) {
+    fn next_neighbour(&mut self) -> Station {
+        self.turn = (self.turn + 1) % self.neighbours.len();
+        self.neighbours[self.turn]
+    }
+
+    /// An IP packet with TCP in it that is like no other.
+    fn next_packet(&mut self, size: usize) -> Vec<u8> {
         self.serial += 1;
-        let mut packet = self.serial.to_le_bytes().repeat(MTU.div_ceil(size_of::<usize>()));
-        let [high, low] = (MTU as u16).to_be_bytes();
+        let mut packet = self.serial.to_le_bytes().repeat(size.div_ceil(size_of::<usize>()));
+        let [high, low] = (size as u16).to_be_bytes();
         packet[..10].copy_from_slice(&[0x45, 0, high, low, 0, 0, 0x40, 0, 64, protocol::TCP]);
-        packet.truncate(MTU);
-        (self.neighbours[self.serial % self.neighbours.len()], packet)
+        packet.truncate(size);
+        packet
     }
 
     fn inject(&self, from: Station, kind: U16, packet: &[u8]) {
@@ -132,15 +156,23 @@ impl Neighbourhood {
         });
     }
 
-    /// Sends one chain, and checks its completion and what reached the wire. If `split`, the headers
-    /// of each frame are in one MDL and its data in another, as TCP leaves them.
-    pub fn send(&mut self, count: usize, split: bool) -> Result<()> {
+    /// Sends one chain, and checks its completion and what reached the wire.
+    pub fn send(&mut self, count: usize, layout: Layout) -> Result<()> {
+        let (pieces, size) = match layout {
+            Layout::Whole => (Some(1), MTU),
+            Layout::Split | Layout::Stream => (Some(2), MTU),
+            Layout::Scattered => (Some(3), MTU),
+            Layout::Acknowledgement => (Some(1), HEADERS - ETHERNET),
+        };
+        let each = if layout == Layout::Stream { count } else { 1 };
         let (mut lists, mut expected) = (Vec::new(), Vec::new());
-        for _ in 0..count {
-            let (to, packet) = self.next_packet();
-            let frames = vec![frame(to, self.own, &packet)];
-            lists.push(List { frames, pieces: Some(1 + usize::from(split)) });
-            expected.push((to.lid, to.qpn, payload(ether_type::IPV4, &packet)));
+        for _ in 0..count / each {
+            let to = self.next_neighbour();
+            let packets: Vec<_> = (0..each).map(|_| self.next_packet(size)).collect();
+            let frames = packets.iter().map(|packet| frame(to, self.own, packet)).collect();
+            lists.push(List { frames, pieces });
+            expected
+                .extend(packets.iter().map(|it| (to.lid, to.qpn, payload(ether_type::IPV4, it))));
         }
         self.adapter().set_first_piece(HEADERS);
         let sent = self.adapter().send(lists);
@@ -164,7 +196,7 @@ impl Neighbourhood {
     pub fn receive(&mut self, count: usize, gap: Duration) -> Result<Duration> {
         let (start, mut expected) = (self.world.clock.now(), Vec::new());
         for _ in 0..count {
-            let (from, packet) = self.next_packet();
+            let (from, packet) = (self.next_neighbour(), self.next_packet(MTU));
             self.inject(from, ether_type::IPV4, &packet);
             expected.push(frame(self.own, from, &packet));
             self.world.run_for(gap)?;

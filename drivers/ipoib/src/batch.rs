@@ -3,55 +3,107 @@
 #![expect(unsafe_code, reason = "requests point at what they send")]
 
 use alloc::vec::Vec;
-use core::ptr;
+use core::{mem, ptr};
 
 use ibbus::verbs::{AddressHandle, Datagram, Segment, SendFlags, SendQueue};
 use ribs_ipoib::Target;
 
+/// Its requests are kept from post to post, so that only what differs is written for each.
 pub struct Batch {
     requests: Vec<Datagram<'static>>,
-    /// The address of each request lies in the spare capacity, which is that of `requests`.
+    /// The addresses of the first `detached` requests lie in the spare capacity, which no slice covers.
     addresses: Vec<AddressHandle>,
-    pub qkey: u32,
+    detached: usize,
 }
+
+pub struct Requests<'a>(&'a mut [Datagram<'static>]);
+
+/// A request that has its destination.
+pub struct Request<'a>(&'a mut Datagram<'static>);
 
 impl Batch {
     pub fn new(capacity: usize) -> ibbus::Result<Self> {
         let (mut requests, mut addresses) = (Vec::new(), Vec::new());
         requests.try_reserve_exact(capacity)?;
-        addresses.try_reserve_exact(requests.capacity())?;
-        Ok(Self { requests, addresses, qkey: 0 })
+        addresses.try_reserve_exact(capacity)?;
+        let (segments, address) = ([].as_slice().into(), &AddressHandle { opaque: [0; _] });
+        let flags = SendFlags::empty();
+        let blank = Datagram { id: 0, segments, address, qpn: 0, qkey: 0, flags, immediate: 0 };
+        requests.resize(capacity, blank);
+        Ok(Self { requests, addresses, detached: 0 })
     }
 
+    pub fn set_qkey(&mut self, qkey: u32) {
+        self.requests.iter_mut().for_each(|request| request.qkey = qkey);
+    }
+
+    #[inline(always)]
+    pub fn starting_at(&mut self, place: usize) -> Requests<'_> {
+        Requests(self.requests.get_mut(place..).unwrap_or_default())
+    }
+
+    /// Gives the first `count` requests copies of their addresses.
+    ///
     /// # Safety
     ///
-    /// There is room, and `segments` stays as it is until [`Self::post`].
-    #[inline(always)]
-    pub unsafe fn push(&mut self, id: usize, segments: &[Segment], target: &Target) {
-        let (place, qkey, flags) = (self.requests.len(), self.qkey, SendFlags::empty());
-        // SAFETY: as the caller promises. The address is not written again before then either.
-        unsafe {
-            let (address, segments) =
-                (self.addresses.as_mut_ptr().add(place), &*ptr::from_ref(segments));
-            address.write(target.address);
-            let (id, segments, address, qpn) = (id as u64, segments.into(), &*address, target.qpn);
-            let request = Datagram { id, segments, address, qpn, qkey, flags, immediate: 0 };
-            self.requests.as_mut_ptr().add(place).write(request);
-            self.requests.set_len(place + 1);
+    /// Each has been begun since the last post.
+    pub unsafe fn detach(&mut self, count: usize) {
+        let places = self.requests.iter_mut().enumerate().take(count);
+        for (place, request) in places.skip(mem::replace(&mut self.detached, count)) {
+            // SAFETY: there is an address for each request, to which only that one refers.
+            unsafe {
+                let copy = self.addresses.as_mut_ptr().add(place);
+                copy.write(*request.address);
+                request.address = &*copy;
+            }
         }
     }
 
-    /// Empties the batch into `queue`, and asks to hear of the last.
+    /// Posts the first `count` requests, and asks to hear of the last.
     ///
     /// # Safety
     ///
-    /// As for [`SendQueue::post_datagrams`].
+    /// As for [`SendQueue::post_datagrams`]. Each has been [finished](Request::carry) since the last
+    /// post, and its segments are as they were then.
     #[inline]
-    pub unsafe fn post(&mut self, queue: &mut SendQueue) -> ibbus::Result {
-        self.requests.last_mut().into_iter().for_each(|it| it.flags = SendFlags::SIGNALED);
+    pub unsafe fn post(&mut self, count: usize, queue: &mut SendQueue) -> ibbus::Result {
+        self.detached = 0;
+        let Some(requests @ [.., _]) = self.requests.get_mut(..count) else { return Ok(()) };
+        let flag = |requests: &mut [Datagram<'_>], flags| {
+            if let [.., last] = requests {
+                last.flags = flags;
+            }
+        };
+        flag(requests, SendFlags::SIGNALED);
         // SAFETY: as the caller promises.
-        let posted = unsafe { queue.post_datagrams(&self.requests) };
-        self.requests.clear();
+        let posted = unsafe { queue.post_datagrams(requests) };
+        flag(requests, SendFlags::empty());
         posted.status.ok()
+    }
+}
+
+impl Requests<'_> {
+    /// Begins one of them.
+    ///
+    /// # Safety
+    ///
+    /// The batch has that many. `target` stays as it is until the request has been posted or
+    /// [detached](Batch::detach).
+    #[inline(always)]
+    pub unsafe fn begin(&mut self, index: usize, id: usize, target: &Target) -> Request<'_> {
+        // SAFETY: as the caller promises.
+        let (request, target) =
+            unsafe { (self.0.get_unchecked_mut(index), &*ptr::from_ref(target)) };
+        (request.id, request.address, request.qpn) = (id as u64, &target.address, target.qpn);
+        Request(request)
+    }
+}
+
+impl Request<'_> {
+    #[inline(always)]
+    pub fn carry(self, segments: &[Segment]) {
+        // SAFETY: they are read only by `post`, whose caller vouches for them. Their owner may
+        // be borrowed again meanwhile, as long as these bytes are not written.
+        self.0.segments = unsafe { &*ptr::from_ref(segments) }.into();
     }
 }

@@ -56,23 +56,53 @@ impl Line {
         iter::successors(numbered(self.first), move |(_, slot): &(_, &Slot)| numbered(slot.next))
     }
 
-    /// Moves slots from the front to the end of `other`, for as long as `moves` says so of a slot and
-    /// its number. They keep their links, so that moving many costs no more than moving one.
+    /// Moves slots from the front to the end of `other`, for as long as `moves` says so of a slot,
+    /// its number and its place. They keep their links, so that moving many costs no more than moving one.
     #[inline(always)]
     pub fn move_while(
         &mut self,
         other: &mut Self,
         slots: &mut [Slot],
-        mut moves: impl FnMut(&mut Slot, usize) -> bool,
+        mut moves: impl FnMut(&mut Slot, usize, usize) -> bool,
     ) -> usize {
         let (mut next, mut last, mut len) = (self.first, END, 0);
         while let Some(slot) = slots.get_mut(next)
-            && moves(slot, next)
+            && moves(slot, next, len)
         {
             (last, next, len) = (next, slot.next, len + 1);
         }
+        self.move_front(other, slots, last, len)
+    }
+
+    /// As [`Self::move_while`], up to and with the slot that `is_last`.
+    #[inline(always)]
+    pub fn move_through(
+        &mut self,
+        other: &mut Self,
+        slots: &mut [Slot],
+        mut is_last: impl FnMut(&mut Slot, usize) -> bool,
+    ) -> usize {
+        let (mut number, mut len) = (self.first, 0);
+        while let Some(slot) = slots.get_mut(number) {
+            len += 1;
+            if is_last(slot, number) {
+                return self.move_front(other, slots, number, len);
+            }
+            number = slot.next;
+        }
+        self.move_front(other, slots, self.last, len)
+    }
+
+    #[inline(always)]
+    fn move_front(
+        &mut self,
+        other: &mut Self,
+        slots: &mut [Slot],
+        last: usize,
+        len: usize,
+    ) -> usize {
         let Some(slot) = slots.get_mut(last) else { return 0 };
-        slot.next = END;
+        let next = mem::replace(&mut slot.next, END);
         let first = mem::replace(&mut self.first, next);
         (self.last, self.len) = (if next == END { END } else { self.last }, self.len - len);
         other.append(Self { first, last, len }, slots);

@@ -212,6 +212,11 @@ impl Receiver {
         others
     }
 
+    #[inline]
+    pub fn has_idle(&self) -> bool {
+        !self.idle.is_empty()
+    }
+
     /// Posts all idle buffers.
     #[inline]
     pub fn replenish(&mut self, queue: &mut ReceiveQueue, key: u32) -> ibbus::Result {

@@ -16,7 +16,7 @@ use zerocopy::IntoBytes;
 
 use crate::{
     batch::Batch,
-    line::{END, Line},
+    line::Line,
     settings::Sizes,
     slot::{Area, Cargo, ETHERNET, Failure, HEADER, Slot},
 };
@@ -111,12 +111,14 @@ pub struct Ring {
     spares: Vec<Area>,
     /// What the areas are parts of.
     memory: Vec<DmaBuffer>,
-    /// Empty once every filled queue has been posted.
+    /// The local key and the Q_Key that the slots and the batch have.
+    keys: [u32; 2],
+    /// A request for each of the datagram queue's fresh slots.
     datagrams: Batch,
     requests: Vec<SendRequest<'static>>,
 }
 
-// SAFETY: the batches, which hold the only pointers, are empty between calls.
+// SAFETY: the requests, which hold the only pointers, are not read after the call that posts them.
 unsafe impl Send for Ring {}
 
 fn with_room<T>(count: usize) -> ibbus::Result<Vec<T>> {
@@ -165,6 +167,7 @@ impl Ring {
             fragmenter: Fragmenter::new(time::now().subsec_nanos()),
             spares: with_room(SPARES)?,
             memory: with_room(1 + SPARES)?,
+            keys: [0; 2],
             datagrams: Batch::new(depth)?,
             requests: with_room(sizes.opened.sends as usize)?,
         };
@@ -184,21 +187,22 @@ impl Ring {
             let pieces = segments as u32 - 1;
             let mapping = hca.create_mapping(passive, sizes.largest, pieces, ready.clone())?;
             // SAFETY: the ring keeps the buffer, and each slot has its own part.
-            this.slots.push(Slot::new(
-                unsafe { Area::of(&small, index, SMALL) },
-                mapping,
-                segments,
-            )?);
+            this.slots.push(Slot::new(unsafe { Area::of(&small, index, SMALL) }, mapping));
         }
         this.free = Line::of(&mut this.slots);
         this.memory.push(small);
         Ok(this)
     }
 
-    /// For the datagrams that are added from now on.
+    /// For the packets that are added from now on.
     #[inline]
-    pub fn set_qkey(&mut self, qkey: u32) {
-        self.datagrams.qkey = qkey;
+    pub fn set_keys(&mut self, local: u32, qkey: u32) {
+        if self.keys != [local, qkey] {
+            hint::cold_path();
+            self.keys = [local, qkey];
+            self.slots.iter_mut().for_each(|slot| slot.set_key(local));
+            self.datagrams.set_qkey(qkey);
+        }
     }
 
     #[inline]
@@ -263,48 +267,56 @@ impl Ring {
         self.queues.get(usize::from(queue)).is_some_and(|queue| queue.pace == Pace::Stuck)
     }
 
-    /// Adds the sends at the front of `backlog` for as long as each is one plain datagram that can be
-    /// sent from where it lies. The next may have been mapped, so [push](Self::push) it next.
+    /// Adds the frames at the front of `backlog` for as long as each is a plain datagram, and gives
+    /// the send that this leaves half done. The next frame may have been mapped, so
+    /// [push](Self::push) it next.
+    ///
+    /// # Safety
+    ///
+    /// No frame is mapped for the next slot. The interface's neighbours stay as they are until the
+    /// next `push` or [post](Self::post_datagrams).
     #[inline(never)]
-    pub fn push_plain(
+    pub unsafe fn push_plain(
         &mut self,
         backlog: &mut Chain<SendList>,
         interface: &mut Interface,
-        key: u32,
-    ) {
+    ) -> Option<SendList> {
         // This queue has a place for every slot.
-        let Some(queue) = self.queues.get_mut(usize::from(DATAGRAMS)) else { return };
-        let (limit, awaiting_mapping) = (queue.max_segments, &mut self.awaiting_mapping);
-        let (mut run, mut bytes) = (Run::new(backlog), 0);
-        let mut fill = |slot: &mut Slot, id, frame: Frame<'_>| {
-            let size = Some(frame.size()).filter(|&size| size > SMALL - HEADER + ETHERNET)?;
-            let (head, (mdl, offset)) = frame.head()?;
-            let (target, kind) = interface.plain_outbound(head, size)?;
-            // SAFETY: the send is completed once the slot is retired, or after `unmap_next`. The batch
-            // has room for every slot, and a slot in a queue is left alone.
-            unsafe {
-                match slot.map((mdl, offset + ETHERNET), size - ETHERNET) {
-                    Poll::Ready(true) => {
-                        self.datagrams.push(id, slot.refer(kind, key, limit)?, target)
-                    }
-                    mapped => {
-                        *awaiting_mapping = mapped.is_pending();
-                        return None;
-                    }
+        let queue = self.queues.get_mut(usize::from(DATAGRAMS))?;
+        let (mut router, mut run) = (interface.plain_outbound()?, Run::new(backlog));
+        let (limit, start, mut bytes) = (queue.max_segments, queue.fresh.len(), 0);
+        let mut requests = self.datagrams.starting_at(start);
+        let mut fill = |slot: &mut Slot, id, index, frame: Frame<'_>| {
+            let (size, (head, (mdl, offset))) = (frame.size(), frame.head()?);
+            let (target, kind) = router.route(head, size)?;
+            // SAFETY: the batch has a place for every slot, and the caller vouches for the target.
+            let request = unsafe { requests.begin(index, id, target) };
+            if size <= SMALL - HEADER + ETHERNET {
+                hint::cold_path();
+                request.carry(slot.copy_small(frame, kind)?);
+            } else {
+                // SAFETY: the send is completed once the slot is retired, or after `unmap_next`.
+                let mapped = unsafe { slot.map(kind, (mdl, offset + ETHERNET), size - ETHERNET) };
+                if mapped != Poll::Ready(true) {
+                    self.awaiting_mapping = mapped.is_pending();
+                    return None;
                 }
+                // SAFETY: it is mapped.
+                request.carry(unsafe { slot.mapped_segments(limit) }?);
             }
-            bytes += size;
+            bytes += frame.size();
             Some(())
         };
-        let count = self.free.move_while(&mut queue.fresh, &mut self.slots, |slot, id| {
-            run.extend(|frame| fill(slot, id, frame)).is_some()
+        let count = self.free.move_while(&mut queue.fresh, &mut self.slots, |slot, id, index| {
+            run.extend(|frame| fill(slot, id, index, frame)).is_some()
         });
-        let Some(last) = queue.fresh.last(&mut self.slots).filter(|_| count > 0) else { return };
-        let (frames, sends) = (Some(Tally::unicast(count, bytes)), run.end());
+        let last = queue.fresh.last(&mut self.slots).filter(|_| count > 0)?;
+        let (frames, (sends, begun)) = (Some(Tally::unicast(count, bytes)), run.end());
         last.cargo = Some(Cargo { frames, sends, ..Cargo::default() });
-        if count == queue.fresh.len() {
+        if start == 0 {
             self.filled.push(DATAGRAMS);
         }
+        begun
     }
 
     /// Adds a packet for `frame`, or for the rest of it. There must be room. After [`Step::Wait`],
@@ -315,8 +327,8 @@ impl Ring {
         frame: Frame<'_>,
         progress: &mut Progress,
         interface: &mut Interface,
-        key: u32,
     ) -> Result<Step, Failure> {
+        self.detach_datagrams();
         let size = frame.size().saturating_sub(ETHERNET);
         if HEADER + size > self.largest {
             return Err(Failure::TooLong);
@@ -341,18 +353,20 @@ impl Ring {
         let slot = next_slot(&mut self.slots, &self.free)?;
         let referred = match outbound.payload {
             Payload::Packet if HEADER + size > SMALL && progress.fragmented == 0 => {
-                // SAFETY: the send is completed once the slot is retired, or after `unmap_next`.
-                let mapped = frame.locate(ETHERNET).map(|start| unsafe { slot.map(start, size) });
+                let mapped = match frame.locate(ETHERNET) {
+                    _ if slot.is_mapped() => Poll::Ready(true),
+                    // SAFETY: the send is completed once the slot is retired, or after `unmap_next`.
+                    Some(start) => unsafe { slot.map(outbound.kind, start, size) },
+                    None => Poll::Ready(false),
+                };
                 // SAFETY: it is mapped.
-                let mut refer =
-                    || unsafe { slot.refer(outbound.kind, key, queue.max_segments) }.is_some();
-                mapped.unwrap_or(Poll::Ready(false)).map(|mapped| mapped && refer())
+                mapped.map(|mapped| mapped && unsafe { slot.refer(queue.max_segments) })
             }
             _ => Poll::Ready(false),
         };
         let step = match referred {
             Poll::Ready(true) => Step::Whole,
-            Poll::Ready(false) => self.copy(frame, &view, &outbound, progress, key)?,
+            Poll::Ready(false) => self.copy(frame, &view, &outbound, progress)?,
             Poll::Pending => {
                 self.awaiting_mapping = true;
                 Step::Wait
@@ -373,7 +387,6 @@ impl Ring {
         view: &ribs_ipoib::Frame<'_>,
         Outbound { payload, kind, .. }: &Outbound<'_>,
         Progress { fragmented, .. }: &mut Progress,
-        key: u32,
     ) -> Result<Step, Failure> {
         let slot = next_slot(&mut self.slots, &self.free)?;
         slot.unmap();
@@ -387,7 +400,7 @@ impl Ring {
             return Ok(Step::Wait);
         };
         let mut step = Step::Whole;
-        slot.compose(area, key, *kind, |to| {
+        slot.compose(area, *kind, |to| {
             let to = to.get_mut(..size).ok_or(Failure::TooLong)?;
             match *payload {
                 Payload::Packet if *fragmented == 0 => {
@@ -421,26 +434,32 @@ impl Ring {
         if queue.fresh.is_empty() {
             self.filled.push(number);
         }
-        let mut is_first = true;
-        self.free.move_while(&mut queue.fresh, &mut self.slots, |slot, id| {
-            if let (true, Route::Datagram(target)) = (is_first, route) {
-                // SAFETY: the batch has room for every slot, and a slot in a queue is left alone.
-                unsafe { self.datagrams.push(id, slot.segments(), target) };
+        let place = queue.fresh.len();
+        self.free.move_through(&mut queue.fresh, &mut self.slots, |slot, id| {
+            if let Route::Datagram(target) = route {
+                // SAFETY: the batch has a place for every slot, and is detached below.
+                unsafe {
+                    self.datagrams.starting_at(place).begin(0, id, target).carry(slot.segments())
+                };
             }
-            mem::take(&mut is_first)
+            true
         });
-        queue.fresh.last(&mut self.slots).ok_or(Failure::Unreadable)
+        self.detach_datagrams();
+        self.newest(number).ok_or(Failure::Unreadable)
+    }
+
+    /// Makes the new datagrams independent of the interface's tables.
+    #[inline]
+    fn detach_datagrams(&mut self) {
+        let count = self.queues.get(usize::from(DATAGRAMS)).map_or(0, |queue| queue.fresh.len());
+        // SAFETY: each fresh slot has its request.
+        unsafe { self.datagrams.detach(count) };
     }
 
     /// Adds a datagram that stands for no frame. There must be room.
-    pub fn push_arp(
-        &mut self,
-        target: &Target,
-        arp: &Arp<LinkAddress>,
-        key: u32,
-    ) -> Result<(), Failure> {
+    pub fn push_arp(&mut self, target: &Target, arp: &Arp<LinkAddress>) -> Result<(), Failure> {
         let slot = next_slot(&mut self.slots, &self.free)?;
-        slot.compose(slot.small, key, ether_type::ARP, |to| {
+        slot.compose(slot.small, ether_type::ARP, |to| {
             arp.write_to_prefix(to).map(|()| size_of_val(arp)).or(Err(Failure::TooLong))
         })?;
         self.enter(Route::Datagram(target)).map(drop)
@@ -459,21 +478,23 @@ impl Ring {
         self.filled.pop()
     }
 
-    /// Counts a queue's new slots as posted, and notes that the last will be heard of.
+    /// Counts a queue's new slots as posted, and notes that the last will be heard of. Returns how
+    /// many they are.
     #[inline]
-    fn hand_over(&mut self, number: u16) {
-        let Some(queue) = self.queues.get_mut(usize::from(number)) else { return };
-        let fresh = mem::replace(&mut queue.fresh, Line::EMPTY);
+    fn hand_over(&mut self, number: u16) -> usize {
+        let Some(queue) = self.queues.get_mut(usize::from(number)) else { return 0 };
+        let (count, fresh) = (queue.fresh.len(), mem::replace(&mut queue.fresh, Line::EMPTY));
         fresh.last(&mut self.slots).into_iter().for_each(|slot| slot.cargo().queue = Some(number));
         queue.posted.append(fresh, &mut self.slots);
+        count
     }
 
     /// Posts the new datagrams with one doorbell. They count as posted even if this fails.
     #[inline]
     pub fn post_datagrams(&mut self, to: &mut SendQueue) -> ibbus::Result {
-        self.hand_over(DATAGRAMS);
-        // SAFETY: a slot keeps its memory and its mapping until it is retired.
-        unsafe { self.datagrams.post(to) }
+        let count = self.hand_over(DATAGRAMS);
+        // SAFETY: a slot keeps its segments, its memory and its mapping until it is retired.
+        unsafe { self.datagrams.post(count, to) }
     }
 
     /// The same for a connection's queue.
@@ -501,22 +522,20 @@ impl Ring {
         self.slots.get(id as usize)?.cargo.as_ref()?.queue
     }
 
-    /// Frees a queue's posted slots, up to the one with the `id` or else all, and has their cargo unloaded.
+    /// Frees a queue's posted slots, up to the one that [holds](Self::queue_holding) the `id` or else
+    /// all, and has their cargo unloaded.
     #[inline(always)]
     pub fn retire(&mut self, number: u16, id: Option<u64>, mut unload: impl FnMut(Cargo)) {
         let Some(queue) = self.queues.get_mut(usize::from(number)) else { return };
-        let kept = id.and_then(|id| self.slots.get(id as usize)).map_or(END, |slot| slot.next);
-        let count = queue.posted.move_while(&mut self.free, &mut self.slots, |slot, number| {
-            if number == kept {
-                return false;
-            }
+        let mut unload_and_check = out_of_line(|slot, number| {
+            let cargo = slot.cargo.take().unwrap_or_default();
+            self.spares.extend(cargo.spare);
+            unload(cargo);
+            id == Some(number as u64)
+        });
+        let count = queue.posted.move_through(&mut self.free, &mut self.slots, |slot, number| {
             slot.unmap();
-            if let Some(cargo) = slot.cargo.take_if(|_| true) {
-                hint::cold_path();
-                self.spares.extend(cargo.spare);
-                unload(cargo);
-            }
-            true
+            slot.cargo.is_some() && unload_and_check(slot, number)
         });
         if count > 0 {
             (queue.overdue, queue.pace) = (queue.overdue.saturating_sub(count), Pace::Moving);
@@ -526,6 +545,16 @@ impl Ring {
     pub fn connection_queues(&self) -> Range<u16> {
         queue_of(0)..self.queues.len() as u16
     }
+}
+
+/// Keeps what a loop seldom does from taking its registers.
+#[inline(always)]
+fn out_of_line(
+    mut rare: impl FnMut(&mut Slot, usize) -> bool,
+) -> impl FnMut(&mut Slot, usize) -> bool {
+    #[cold]
+    #[inline(never)]
+    move |slot, number| rare(slot, number)
 }
 
 #[inline]

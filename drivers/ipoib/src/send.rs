@@ -57,15 +57,12 @@ impl Sender {
         mut connected: Option<&mut Connected>,
         done: &mut Completed,
     ) -> ibbus::Result {
-        let key = queues.pd.local_key();
-        self.ring.set_qkey(queues.qkey);
+        self.ring.set_keys(queues.pd.local_key(), queues.qkey);
         if !self.blocked.is_empty() {
             self.unblock(|ring, queue| !ring.is_stuck(queue));
         }
-        while let Some(mut current) =
-            self.current.take().or_else(|| self.start_next(interface, key))
-        {
-            match self.advance(&mut current, interface, key) {
+        while let Some(mut current) = self.current.take().or_else(|| self.start_next(interface)) {
+            match self.advance(&mut current, interface) {
                 Poll::Pending => {
                     self.current = Some(current);
                     break;
@@ -84,7 +81,7 @@ impl Sender {
             && self.ring.has_room()
             && let Some((target, arp)) = interface.announcement()
         {
-            _ = self.ring.push_arp(target, &arp, key);
+            _ = self.ring.push_arp(target, &arp);
         }
         let mut outcome = Ok(());
         while let Some(queue) = self.ring.next_filled() {
@@ -98,6 +95,15 @@ impl Sender {
             }
         }
         outcome
+    }
+
+    /// Whether nothing can be waiting for a slot to be retired. An announcement may, if none is free.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.backlog.is_empty()
+            && self.current.is_none()
+            && self.blocked.is_empty()
+            && self.ring.has_room()
     }
 
     #[cold]
@@ -118,29 +124,28 @@ impl Sender {
         }
     }
 
-    /// The next send that cannot go the short way.
+    /// The next send that cannot go the short way to its end.
+    #[expect(unsafe_code, reason = "plain datagrams borrow their addresses")]
     #[inline]
-    fn start_next(&mut self, interface: &mut Interface, key: u32) -> Option<Current> {
-        if !self.backlog.is_empty() && self.ring.has_room() {
-            self.ring.push_plain(&mut self.backlog, interface, key);
-        }
-        let list = self.backlog.next()?;
-        Some(Current { list, progress: Progress::default(), status: SendStatus::Success })
+    fn start_next(&mut self, interface: &mut Interface) -> Option<Current> {
+        let may_run = !self.backlog.is_empty() && self.ring.has_room();
+        // SAFETY: only the current send can have a frame mapped, and there is none. Until it posts,
+        // `pump` lets nothing but `push` at the neighbours.
+        let run = || unsafe { self.ring.push_plain(&mut self.backlog, interface) };
+        let begun = may_run.then(run).flatten();
+        let progress = Progress { fragmented: 0, queue: begun.as_ref().map(|_| DATAGRAMS) };
+        let list = begun.or_else(|| self.backlog.next())?;
+        Some(Current { list, progress, status: SendStatus::Success })
     }
 
     /// Puts the rest of a send in the ring. Ready with the reason, if it is to be set aside.
     #[inline(never)]
-    fn advance(
-        &mut self,
-        current: &mut Current,
-        interface: &mut Interface,
-        key: u32,
-    ) -> Poll<Option<Aside>> {
+    fn advance(&mut self, current: &mut Current, interface: &mut Interface) -> Poll<Option<Aside>> {
         while let Some(frame) = current.list.frame() {
             if !self.ring.has_room() {
                 return Poll::Pending;
             }
-            match self.ring.push(frame, &mut current.progress, interface, key) {
+            match self.ring.push(frame, &mut current.progress, interface) {
                 Ok(Step::Wait) => return Poll::Pending,
                 Ok(Step::Part) => continue,
                 Ok(Step::Whole) => {}

@@ -14,14 +14,12 @@ use ribs_ndis::{Adapter, Configuration, Value};
 use ribs_wdm::{Passive, Result, warn};
 use ribs_wire::ipoib::Mac;
 
-use crate::slot::HEADER;
+use crate::slot::{HEADER, MAX_SEGMENTS};
 
 /// The least that Windows takes for IPv4. The driver fragments for a smaller group.
 const LEAST_MTU: u32 = 576;
 /// Segments in a datagram: the header, and a payload in several MDLs that each cross a page.
 const DATAGRAM_SEGMENTS: u32 = 8;
-/// The same on a connection, where the payload alone may touch 17 pages.
-const CONNECTED_SEGMENTS: u32 = 24;
 /// Without an SRQ, the buffers of a peer's connection, and of one of ours. No known peer sends on
 /// the latter, but any may.
 const ACCEPTED_RECEIVES: u32 = 8;
@@ -95,7 +93,7 @@ impl Settings {
             Some(_) if srq => self.connections,
             _ => self.connections.min(supplied),
         };
-        let segments = hca.max_send_segments.clamp(1, CONNECTED_SEGMENTS);
+        let segments = hca.max_send_segments.clamp(1, MAX_SEGMENTS as u32);
         Sizes {
             largest: connected_mtu.map_or(0, |mtu| mtu + HEADER as u32).max(port_mtu.into()),
             datagram: capacity(

@@ -4,19 +4,20 @@
 
 #![expect(unsafe_code, reason = "the HCA reads the frames where they lie")]
 
-use alloc::vec::Vec;
 use core::{mem, slice, task::Poll};
 
 use ibbus::verbs::{Direction, DmaBuffer, Mapping, Segment};
 use ribs_ipoib::Dropped;
-use ribs_ndis::{Chain, Ended, Place, Tally};
+use ribs_ndis::{Chain, Ended, Frame, Place, Tally};
 use ribs_wire::ipoib::{EthernetHeader, IpoibHeader};
-use zerocopy::{IntoBytes, big_endian::U16};
+use zerocopy::{IntoBytes, big_endian::U16, transmute};
 
 use crate::line::END;
 
 pub const ETHERNET: usize = size_of::<EthernetHeader>();
 pub const HEADER: usize = size_of::<IpoibHeader>();
+/// In any packet. On a connection, the payload alone may touch 17 pages.
+pub const MAX_SEGMENTS: usize = 24;
 
 pub enum Failure {
     Dropped(Dropped),
@@ -69,31 +70,37 @@ pub struct Slot {
     pub small: Area,
     /// Of a run of plain datagrams, only the last has any.
     pub cargo: Option<Cargo>,
-    segments: Vec<Segment>,
-    segment_count: usize,
     mapping: Mapping,
     mapped: bool,
+    /// A packet that has been composed.
+    copy: Segment,
+    /// One that is referred to. The first is always a header in `small`.
+    pieces: [Segment; MAX_SEGMENTS],
+    /// Zero for a copy.
+    piece_count: usize,
 }
 
 impl Slot {
-    pub fn new(small: Area, mapping: Mapping, max_segments: usize) -> ibbus::Result<Self> {
-        let mut segments = Vec::new();
-        segments.try_reserve_exact(max_segments)?;
-        segments.resize(max_segments, Segment::default());
-        Ok(Self {
-            next: END,
-            small,
-            cargo: None,
-            segments,
-            segment_count: 0,
-            mapping,
-            mapped: false,
-        })
+    /// It needs [a key](Self::set_key).
+    pub fn new(small: Area, mapping: Mapping) -> Self {
+        let header = Segment { address: small.device, length: HEADER as u32, key: 0 };
+        let (copy, pieces) = (header, [header; _]);
+        Self { next: END, small, cargo: None, mapping, mapped: false, copy, pieces, piece_count: 0 }
     }
 
+    /// For the packets from now on.
+    pub fn set_key(&mut self, key: u32) {
+        (self.copy.key, self.pieces[0].key) = (key, key);
+    }
+
+    /// Of the packet that it has last [composed](Self::compose) or [referred](Self::refer) to, which
+    /// [`Self::mapped_segments`] alone does not change.
     #[inline]
     pub fn segments(&self) -> &[Segment] {
-        self.segments.get(..self.segment_count).unwrap_or_default()
+        match self.pieces.get(..self.piece_count) {
+            Some(pieces @ [_, ..]) => pieces,
+            _ => slice::from_ref(&self.copy),
+        }
     }
 
     #[inline]
@@ -107,7 +114,6 @@ impl Slot {
     pub fn compose(
         &mut self,
         area: Area,
-        key: u32,
         kind: U16,
         fill: impl FnOnce(&mut [u8]) -> Result<usize, Failure>,
     ) -> Result<(), Failure> {
@@ -116,42 +122,67 @@ impl Slot {
         let (header, payload) = bytes.split_at_mut_checked(HEADER).ok_or(Failure::TooLong)?;
         header.copy_from_slice(IpoibHeader::new(kind).as_bytes());
         let length = (HEADER + fill(payload)?) as u32;
-        *self.segments.first_mut().ok_or(Failure::TooLong)? =
-            Segment { address: area.device, length, key };
-        self.segment_count = 1;
+        self.copy = Segment { address: area.device, length, ..self.copy };
+        self.piece_count = 0;
         Ok(())
     }
 
-    /// Maps the packet of a frame, unless that has been done. Ready with false if it has to be copied.
+    /// Makes a copy of a frame the packet, if it fits the slot's own buffer.
+    #[inline(never)]
+    pub fn copy_small(&mut self, frame: Frame<'_>, kind: U16) -> Option<&[Segment]> {
+        let size = frame.size().checked_sub(ETHERNET)?;
+        let copy = |to: &mut [u8]| frame.copy(ETHERNET, to.get_mut(..size)?).map(|()| size);
+        self.compose(self.small, kind, |to| copy(to).ok_or(Failure::Unreadable)).ok()?;
+        Some(self.segments())
+    }
+
+    /// Whether a map has begun, and has not been undone.
+    pub fn is_mapped(&self) -> bool {
+        self.mapped
+    }
+
+    /// Maps the packet of a frame, and writes its header, which lasts until the slot
+    /// [composes](Self::compose) another. Ready with false if the packet has to be copied.
     ///
     /// # Safety
     ///
-    /// The bytes are in a frame that is not completed before [`Self::unmap`].
+    /// The slot is in no queue, and nothing [is mapped](Self::is_mapped). The bytes are in a frame that
+    /// is not completed before [`Self::unmap`].
     #[inline(always)]
-    pub unsafe fn map(&mut self, (mdl, offset): Place, length: usize) -> Poll<bool> {
-        if mem::replace(&mut self.mapped, true) {
-            return Poll::Ready(true);
-        }
+    pub unsafe fn map(&mut self, kind: U16, (mdl, offset): Place, length: usize) -> Poll<bool> {
         let (mdl, offset, length) = (mdl.as_ptr().cast(), offset as u32, length as u32);
-        // SAFETY: nothing is mapped, and the caller vouches for the bytes.
-        unsafe { self.mapping.map(mdl, offset, length, Direction::TO_DEVICE) }
-            .map(|mapped| mapped.inspect_err(|_| self.mapped = false).is_ok())
+        self.mapped = true;
+        // SAFETY: the area is this slot's and holds a header. The caller vouches for the rest.
+        let mapped = unsafe {
+            self.small.memory.cast::<u32>().write_unaligned(transmute!(IpoibHeader::new(kind)));
+            self.mapping.map(mdl, offset, length, Direction::TO_DEVICE)
+        };
+        mapped.map(|mapped| mapped.inspect_err(|_| self.mapped = false).is_ok())
     }
 
-    /// Makes the packet refer to what is mapped. Gives its segments, unless they are more than `limit`.
+    /// The segments of a packet that refers to what is mapped, unless they are more than `limit`.
     ///
     /// # Safety
     ///
     /// [`Self::map`] has succeeded, and has not been undone.
     #[inline(always)]
-    pub unsafe fn refer(&mut self, kind: U16, key: u32, limit: usize) -> Option<&[Segment]> {
-        let (header, pieces) = self.segments.get_mut(..limit)?.split_first_mut()?;
-        // SAFETY: the area is this slot's and holds a header, and the slot is not posted.
-        unsafe { self.small.memory.cast::<IpoibHeader>().write(IpoibHeader::new(kind)) };
-        *header = Segment { address: self.small.device, length: HEADER as u32, key };
+    pub unsafe fn mapped_segments(&mut self, limit: usize) -> Option<&[Segment]> {
+        let [header, payload @ ..] = &mut self.pieces;
         // SAFETY: as the caller promises.
-        self.segment_count = 1 + unsafe { self.mapping.segments(key, pieces) };
-        self.segments.get(..limit)?.get(..self.segment_count)
+        let count = 1 + unsafe { self.mapping.segments(header.key, payload) };
+        self.pieces.get(..limit.min(MAX_SEGMENTS))?.get(..count)
+    }
+
+    /// Makes those its [segments](Self::segments), if it can.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::mapped_segments`].
+    #[inline]
+    pub unsafe fn refer(&mut self, limit: usize) -> bool {
+        // SAFETY: as the caller promises.
+        self.piece_count = unsafe { self.mapped_segments(limit) }.map_or(0, <[_]>::len);
+        self.piece_count > 0
     }
 
     /// For a slot that is not posted, and whose mapping is not pending.

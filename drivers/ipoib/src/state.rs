@@ -250,9 +250,9 @@ impl State {
     }
 
     /// Handles one batch of completions. `None` if there are none, and the CQ is armed.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, may_wait: bool, done: &mut Completed) -> Option<Polled> {
-        let Queues { cq, qpn, .. } = self.queues.as_mut()?;
+        let &mut Queues { ref mut cq, qpn, .. } = self.queues.as_mut()?;
         let mut count = cq.poll(&mut self.completions).len();
         let waits = count == 0 && may_wait && self.moderation.should_wait(time::now);
         if count == 0 && !waits {
@@ -262,20 +262,32 @@ impl State {
         if count > 0 {
             self.moderation.polled(count as u32);
         }
-        let mut frames = Chain::default();
         self.interface.connections.polled(count as u32, count < BATCH);
+        if count == 0 && !self.interface.has_notices() {
+            let frames = Chain::default();
+            return waits.then_some(Polled { frames, scarce: false, completions: 0, waits });
+        }
+        let frames = self.handle(count, qpn, done);
+        let scarce = self.receiver.is_scarce()
+            || self.connected.as_deref().is_some_and(Connected::is_scarce);
+        Some(Polled { frames, scarce, completions: count, waits })
+    }
+
+    /// Gives the frames of the interface's notices and of `count` completions. `qpn` is the datagram
+    /// QP's.
+    #[inline(never)]
+    fn handle(&mut self, count: usize, qpn: u32, done: &mut Completed) -> Chain<ReceiveList> {
+        let mut frames = Chain::default();
         if self.interface.has_notices() {
             let frames = &mut frames;
             self.interface.take_notices(|frame| self.receiver.inject(frame, self.running, frames));
-        } else if count == 0 {
-            return waits.then_some(Polled { frames, scarce: false, completions: 0, waits });
         }
         let Self { interface, received: traffic, complaints, .. } = self;
         let mut to = Delivery { interface, traffic, complaints, running: self.running, frames };
-        let mut sent = false;
+        let mut awaited = false;
         for completion in self.completions.iter().take(count) {
             let failed = completion.status != CompletionStatus::SUCCESS;
-            if !failed && completion.qpn == *qpn && completion.operation.is_receive() {
+            if !failed && completion.qpn == qpn && completion.operation.is_receive() {
                 let global = completion.flags.contains(CompletionFlags::GRH);
                 let from =
                     ribs_ipoib::Sender { lid: completion.slid, qpn: completion.source_qpn, global };
@@ -290,7 +302,7 @@ impl State {
             }
             // A request that has failed stays outstanding until its QP is gone, unless it is a
             // connection's receive.
-            if failed && completion.qpn == *qpn {
+            if failed && completion.qpn == qpn {
                 self.mail.check(Err(Status::DEVICE_ERROR));
                 continue;
             } else if failed
@@ -301,21 +313,21 @@ impl State {
             }
             if !completion.operation.is_receive() {
                 if !failed {
+                    awaited |= !self.sender.is_idle();
                     self.sender.sent(completion.id, done);
-                    sent = true;
                 }
             } else if let Some(connected) = &mut self.connected {
                 connected.arrived(completion, &mut to);
             }
         }
         let frames = to.frames;
-        if sent {
+        if awaited {
             self.transmit(done);
         }
-        self.replenish();
-        let scarce = self.receiver.is_scarce()
-            || self.connected.as_deref().is_some_and(Connected::is_scarce);
-        Some(Polled { frames, scarce, completions: count, waits })
+        if self.connected.is_some() || self.receiver.has_idle() {
+            self.replenish();
+        }
+        frames
     }
 
     /// Handles what the CQ holds now, and indicates none of it.

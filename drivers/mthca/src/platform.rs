@@ -2,7 +2,7 @@
 
 #![expect(unsafe_code, reason = "DMA, interrupts and clients' callbacks")]
 
-use core::{ffi::c_void, hint, mem, ops::Range, task::Poll, time::Duration};
+use core::{ffi::c_void, mem, ops::Range, time::Duration};
 
 use ibbus::{
     Result, Status,
@@ -170,28 +170,13 @@ unsafe impl Dma for Windows {
         length: u32,
         direction: Direction,
     ) -> Status {
-        let to_device = match direction {
-            Direction::TO_DEVICE => true,
-            Direction::FROM_DEVICE => false,
-            _ => return Status::INVALID_PARAMETER,
-        };
         // SAFETY: the verb's contract covers the IRQL and the MDLs.
-        match unsafe { mapping.map(&Dispatch::assume(), mdl, offset, length, to_device) } {
-            Poll::Ready(result) => result.into(),
-            Poll::Pending => Status::PENDING,
-        }
+        unsafe { mapping.map(&Dispatch::assume(), mdl, offset, length, direction) }
     }
 
     #[inline]
     fn mapped_segments(mapping: &mut Mapping, key: u32, segments: &mut [Segment]) -> usize {
-        let pieces = mapping.pieces();
-        let count = pieces.len();
-        for (segment, (address, length)) in segments.iter_mut().zip(pieces) {
-            *segment = Segment { address, length, key };
-            // Keeps the loop from being unrolled, whose set-up costs more than the usual piece or two.
-            hint::black_box(());
-        }
-        count
+        mapping.segments(key, segments)
     }
 
     #[inline]

@@ -51,12 +51,22 @@ fn row<T: 'static>(name: &str, count: usize, make: fn(&Parents) -> Result<(u32, 
     let (before, case) = (held(&lab), format!("count={count}"));
     let [create, destroy] = ["create", "destroy"].map(|verb| format!("{verb}_{name}"));
 
-    let (meter, shared) = (Meter::start(&lab.world[lab.machine])?, parents.clone());
-    let (numbers, objects): (BTreeSet<_>, Vec<_>) =
-        lab.run(move |_| (0..count).map(|_| make(&shared)).collect())?;
+    let meter = Meter::start(&lab.world[lab.machine])?;
+    let mut made = (BTreeSet::new(), Vec::new());
+    let mut halves = [0.0; 2];
+    for bytes in &mut halves {
+        let (start, shared) = (held(&lab), parents.clone());
+        let half: Vec<_> = lab.run(move |_| (0..count / 2).map(|_| make(&shared)).collect())?;
+        *bytes = (held(&lab) - start) / half.len() as f64;
+        made.extend(half);
+    }
+    let (numbers, objects) = made;
     meter.stop(&lab.world[lab.machine], &create, &case, count);
     ensure!(numbers.len() == count, "{count} objects have only {} numbers", numbers.len());
     report(&create, &case, (held(&lab) - before) / count as f64, "bytes held");
+    for (half, bytes) in (1..).zip(halves) {
+        report(&create, &format!("{case},half={half}"), bytes, "bytes held");
+    }
 
     let meter = Meter::start(&lab.world[lab.machine])?;
     lab.dispose(objects)?;

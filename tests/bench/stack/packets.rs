@@ -1,8 +1,12 @@
-//! What a full-size IPoIB datagram costs, from NDIS to the card and back.
+//! What an IPoIB datagram costs, from NDIS to the card and back.
 
 use anyhow::{Context, Result};
 use ribs_sim::{Options, World};
-use ribs_tests::{ADDRESSES, Pair, neighbourhood::Neighbourhood, packages};
+use ribs_tests::{
+    ADDRESSES, Pair,
+    neighbourhood::{Layout, Neighbourhood},
+    packages,
+};
 
 use crate::{Meter, report};
 
@@ -11,10 +15,17 @@ const PACKETS: usize = 1024;
 
 type Transfer = fn(&mut Neighbourhood, usize) -> Result<()>;
 
-const TRANSFERS: [(&str, Transfer); 3] = [
-    ("ipoib_send", |it, batch| it.send(batch, false)),
-    ("ipoib_send_split", |it, batch| it.send(batch, true)),
+const TRANSFERS: [(&str, Transfer); 4] = [
+    ("ipoib_send", |it, batch| it.send(batch, Layout::Whole)),
+    ("ipoib_send_split", |it, batch| it.send(batch, Layout::Split)),
+    ("ipoib_send_stream", |it, batch| it.send(batch, Layout::Stream)),
     ("ipoib_receive", Neighbourhood::receive_batch),
+];
+
+/// These have no target for their instructions.
+const OTHERS: [(&str, Transfer); 2] = [
+    ("ipoib_send_scattered", |it, batch| it.send(batch, Layout::Scattered)),
+    ("ipoib_send_acknowledgement", |it, batch| it.send(batch, Layout::Acknowledgement)),
 ];
 
 pub fn run() -> Result<()> {
@@ -24,6 +35,9 @@ pub fn run() -> Result<()> {
         row(&mut one, (measure, "batch=1,neighbours=1"), transfer, 1)?;
         row(&mut one, (measure, "batch=32,neighbours=1"), transfer, 32)?;
         row(&mut many, (measure, "batch=32,neighbours=1000"), transfer, 32)?;
+    }
+    for (measure, transfer) in OTHERS {
+        row(&mut one, (measure, "batch=32"), transfer, 32)?;
     }
     connected()
 }

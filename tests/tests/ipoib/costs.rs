@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ribs_sim::Options;
 use ribs_sim_kernel::Statistics;
-use ribs_tests::neighbourhood::Neighbourhood;
+use ribs_tests::neighbourhood::{Layout, Neighbourhood};
 
 use crate::rig::*;
 
@@ -22,8 +22,8 @@ fn steady_datagrams_need_no_allocation_read_or_copy_and_one_doorbell_a_chain() -
     let doorbells = |site: &Neighbourhood| site.card.probe.counters().send_doorbells;
     let (before, rung) = (site.statistics(), doorbells(&site));
     // More than a lap of each ring.
-    for chain in 0..20 {
-        site.send(32, chain % 2 == 0)?;
+    for layout in [Layout::Whole, Layout::Split, Layout::Stream].into_iter().cycle().take(20) {
+        site.send(32, layout)?;
         site.receive_batch(32)?;
     }
     let used = site.statistics().since(&before);

@@ -7,7 +7,12 @@ use ribs_infinihost::regs::CatastrophicKind;
 use ribs_sim::Options;
 use ribs_sim_fabric::{Broadcast, Link, ManagerConfig, Verdict};
 use ribs_tests::ADDRESSES;
-use ribs_wire::{LinkSpeed, LinkWidth, Mtu, mad::Class};
+use ribs_wire::{
+    LinkSpeed, LinkWidth, Mtu,
+    mad::{AttributeId, Class},
+    sa::{McMemberRecord, SaMad},
+};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::rig::*;
 
@@ -169,6 +174,32 @@ fn n2_windows_follows_a_new_manager_to_another_mtu_and_back() -> Result<()> {
         assert_eq!(rig.logged(BETA, "ib0: MTU"), 2);
         rig.world().unload()
     })
+}
+
+#[test]
+fn datagrams_follow_a_new_manager_to_another_q_key() -> Result<()> {
+    const QKEY: u32 = 0x1234;
+    let mut rig = Rig::acquainted(Options::default(), &[])?;
+    let last = Rc::new(Cell::new(0));
+    let seen = last.clone();
+    rig.world().fabric.set_forger(move |_, packet| {
+        let Some(&mad) = packet.mad() else {
+            seen.set(packet.deth.qkey());
+            return None;
+        };
+        let is_answer = mad.header.class() == Class::SUBN_ADM
+            && mad.header.attribute_id() == AttributeId::MC_MEMBER_RECORD
+            && mad.header.method().is_response();
+        let mut sa = Some(SaMad::from(mad)).filter(|_| is_answer)?;
+        McMemberRecord::mut_from_prefix(&mut sa.data).ok()?.0.set_qkey(QKEY);
+        Some(sa.as_bytes().into())
+    });
+    rig.world().fabric.set_manager(Some(ManagerConfig::default()));
+    rig.world().run_for(Duration::from_secs(5))?;
+    rig.acquaint()?;
+    rig.transfer(rig.packets(10, MTU))?;
+    assert_eq!(last.get(), QKEY);
+    rig.world().unload()
 }
 
 #[test]

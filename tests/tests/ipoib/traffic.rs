@@ -45,6 +45,29 @@ fn frames_arrive_however_they_lie_in_memory() -> Result<()> {
 }
 
 #[test]
+fn lists_that_leave_the_short_way_in_their_midst_arrive_whole_and_are_counted() -> Result<()> {
+    on_several_machines(|options| {
+        let mut rig = Rig::acquainted(options, &["SqDepth=128"])?;
+        let counters = |rig: &mut Rig| {
+            ["ifHCOutUcastPkts", "ifHCOutUcastOctets"].map(|it| rig.counter(ALPHA, it).unwrap())
+        };
+        let [packets, octets] = counters(&mut rig);
+        rig.adapter(ALPHA).set_first_piece(54);
+        let sized = [40, 252, 253, MTU, 700].map(|size| rig.packets(60, size));
+        let frames: Vec<_> = (0..300).map(|index| sized[index % 5][index / 5].clone()).collect();
+        for (each, pieces) in [(1, None), (3, None), (7, Some(9)), (50, Some(2)), (300, None)] {
+            let list = |frames: &[Vec<u8>]| Packet { frames: frames.into(), pieces };
+            let mut lists: Vec<_> = frames.chunks(each).map(list).collect();
+            lists.insert(1, list(&[]));
+            rig.transfer(lists)?;
+        }
+        let bytes = frames.iter().map(|frame| frame.len() as u64).sum::<u64>();
+        assert_eq!(counters(&mut rig), [packets + 5 * 300, octets + 5 * bytes]);
+        rig.world().unload()
+    })
+}
+
+#[test]
 fn a_full_send_queue_resumes() -> Result<()> {
     on_several_machines(|options| {
         let mut rig = Rig::acquainted(options, &["SqDepth=130"])?;
@@ -126,6 +149,53 @@ fn pauses_in_the_midst_of_traffic_lose_no_send_and_no_buffer() -> Result<()> {
         }
         assert!(refused > 0, "no pause met a waiting send");
         rig.transfer(rig.packets(300, MTU))?;
+        rig.world().unload()
+    })
+}
+
+#[test]
+fn a_list_that_is_half_in_the_ring_ends_once_at_a_pause_or_a_removal() -> Result<()> {
+    on_several_machines(|options| {
+        let mut rig = Rig::acquainted(options, &["SqDepth=128"])?;
+        rig.adapter(ALPHA).set_first_piece(54);
+        // So that the receiver's DPCs run out of time, and have to be queued again.
+        rig.adapter(BETA).set_receive_time(Duration::from_micros(2));
+        let frames = rig.packets(7, MTU).into_iter().cycle().take(300).collect::<Vec<_>>();
+        let list = |frames: &[Vec<u8>]| Packet { frames: frames.into(), pieces: Some(2) };
+        let lists = || frames.chunks(100).map(list).collect::<Vec<_>>();
+        let begin = |rig: &mut Rig| {
+            let probe = rig.0.cards[ALPHA].probe.clone();
+            let (rung, sent) = (probe.counters().send_doorbells, rig.adapter(ALPHA).send(lists()));
+            let has_rung = |_: &mut _| probe.counters().send_doorbells > rung;
+            rig.world().wait_for("a doorbell", MOMENT, has_rung).map(|()| sent)
+        };
+        let mut cut_short = 0;
+        for (round, side) in [ALPHA, BETA].repeat(4).into_iter().enumerate() {
+            let sent = begin(&mut rig)?;
+            rig.world().run_for(Duration::from_micros(if side == BETA {
+                70 * round as u64
+            } else {
+                0
+            }))?;
+            let pause = rig.adapter(side).pause();
+            rig.world().finish(&pause)?;
+            let (statuses, received) = (rig.statuses(&sent)?, rig.received(BETA));
+            assert!(frames.starts_with(&received), "frames were repeated or out of order");
+            let whole = if side == ALPHA { received.len() / 100 } else { 3 };
+            assert_eq!(statuses[..whole], [NDIS_STATUS_SUCCESS].repeat(whole));
+            assert_eq!(statuses[whole..], [NDIS_STATUS_PAUSED].repeat(3 - whole));
+            cut_short += usize::from(side == ALPHA && received.len() % 100 != 0);
+            let restart = rig.adapter(side).restart();
+            assert_eq!(rig.world().finish(&restart)?, NDIS_STATUS_SUCCESS);
+        }
+        assert!(cut_short > 0, "no pause met a list that had begun");
+        rig.transfer(lists())?;
+
+        let sent = begin(&mut rig)?;
+        let Pair { world, machines, devices, .. } = &mut rig.0;
+        let removal = world[machines[ALPHA]].surprise_remove(&devices[ALPHA]);
+        world.finish(&removal)??;
+        assert_ne!(rig.statuses(&sent)?[2], NDIS_STATUS_SUCCESS);
         rig.world().unload()
     })
 }

@@ -49,6 +49,7 @@ fn packets(figures: &Figures) -> Result<Panel> {
     let rows = [
         ("sent from one buffer", "ipoib_send"),
         ("sent from two buffers", "ipoib_send_split"),
+        ("sent in one list", "ipoib_send_stream"),
         ("received", "ipoib_receive"),
     ];
     let rows = rows.into_iter().map(row).collect::<Result<_>>()?;

@@ -76,16 +76,18 @@ fn add_growth(figures: &mut Figures, measure: &str, cases: [&str; 2], unit: &str
 pub fn packets(figures: &mut Figures) -> Result<()> {
     count(figures, "packets")?;
     let cases = ["batch=32,neighbours=1", "batch=32,neighbours=1000"];
-    let measures = ["ipoib_send", "ipoib_send_split", "ipoib_receive"];
+    let measures = ["ipoib_send", "ipoib_send_split", "ipoib_send_stream", "ipoib_receive"];
     measures.into_iter().try_for_each(|it| add_growth(figures, it, cases, "instructions"))
 }
 
 pub fn objects(figures: &mut Figures) -> Result<()> {
     count(figures, "objects")?;
     for measure in ["create_qp", "create_region"] {
-        for unit in ["instructions", "kernel calls", "bytes held"] {
+        for unit in ["instructions", "kernel calls"] {
             add_growth(figures, measure, ["count=1000", "count=10000"], unit)?;
         }
+        // Half of the first 1,000 regions fit in context memory that an idle card has mapped already.
+        add_growth(figures, measure, ["count=10000,half=1", "count=10000,half=2"], "bytes held")?;
     }
     Ok(())
 }

@@ -54,14 +54,11 @@ impl Index {
     pub fn find<'a, T>(
         &mut self,
         key: u64,
-        entries: &'a mut [T],
+        entries: &'a [T],
         has_key: impl FnOnce(&T) -> bool,
-    ) -> Option<&'a mut T> {
-        let hinted = usize::from(*self.hint(key));
-        if entries.get(hinted).is_some_and(has_key) {
-            return entries.get_mut(hinted);
-        }
-        entries.get_mut(usize::from(self.renew_hint(key)?))
+    ) -> Option<&'a T> {
+        let hinted = entries.get(usize::from(*self.hint(key))).filter(|&entry| has_key(entry));
+        hinted.or_else(|| entries.get(usize::from(self.renew_hint(key)?)))
     }
 
     #[cold]
@@ -82,16 +79,16 @@ mod tests {
         keys.iter().zip(0..).for_each(|(&key, position)| index.insert(key, position));
         for position in 1..keys.len() {
             let key = keys[position];
-            let find = |index: &mut Index, keys: &mut [u64]| {
+            let find = |index: &mut Index, keys: &[u64]| {
                 index.find(key, keys, |it| *it == key).map(|it| &raw const *it)
             };
-            assert_eq!(find(&mut index, &mut keys), Some(&raw const keys[position]));
+            assert_eq!(find(&mut index, &keys), Some(&raw const keys[position]));
             // Another entry takes the key over, and then gives it up.
             keys[0] = key;
             index.insert(key, 0);
-            assert_eq!(find(&mut index, &mut keys), Some(&raw const keys[0]));
+            assert_eq!(find(&mut index, &keys), Some(&raw const keys[0]));
             index.remove(key);
-            assert_eq!(find(&mut index, &mut keys), None);
+            assert_eq!(find(&mut index, &keys), None);
         }
     }
 }

@@ -16,6 +16,7 @@ use ribs_wire::{
 pub use self::{
     inbound::{FRAME_OFFSET, Inbound, Sender},
     outbound::{Outbound, Payload, Route},
+    plain::Router,
 };
 use crate::{
     Connections, Groups, Neighbours, Target, Wanted, dhcp::Dhcp, filter::Filter, frame::Buffer,

@@ -35,7 +35,7 @@ pub use frame::{Dropped, Frame};
 pub use groups::{GroupAction, Groups};
 pub use held::Held;
 pub use interface::{
-    Attachment, FRAME_OFFSET, Inbound, Interface, Outbound, Payload, Route, Sender,
+    Attachment, FRAME_OFFSET, Inbound, Interface, Outbound, Payload, Route, Router, Sender,
 };
 pub use link::{Link, Outage, Request};
 pub use mac::mac_of;

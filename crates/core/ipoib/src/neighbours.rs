@@ -1,7 +1,7 @@
 //! The peers that ARP and neighbour discovery have shown us, and the paths to them.
 
 use alloc::{collections::VecDeque, vec::Vec};
-use core::time::Duration;
+use core::{cell::Cell, time::Duration};
 
 use ibbus::{Status, upper::Path, verbs::AddressHandle};
 use ribs_wire::{
@@ -63,7 +63,7 @@ pub(crate) struct Neighbour {
     /// Where it last gave its address from.
     lid: u16,
     /// Whether it has been sent to since eviction last passed over it.
-    used: bool,
+    used: Cell<bool>,
 }
 
 impl Neighbour {
@@ -94,6 +94,23 @@ pub struct Neighbours {
     /// Entries whose query has yet to start. It has room for all.
     wanted: VecDeque<u16>,
     running: usize,
+}
+
+/// The neighbours while none of them can change.
+pub(crate) struct Directory<'a> {
+    by_mac: &'a mut Index,
+    entries: &'a [Neighbour],
+}
+
+impl<'a> Directory<'a> {
+    /// A neighbour that can be sent to, and whose path need not be asked for.
+    #[inline]
+    pub fn settled(&mut self, mac: Mac) -> Option<&'a Neighbour> {
+        let key = mac_key(mac);
+        let entry = self.by_mac.find(key, self.entries, |entry| entry.key == key)?;
+        entry.used.set(true);
+        ([entry.reachable, entry.stale] == [true, false]).then_some(entry)
+    }
 }
 
 #[inline]
@@ -177,7 +194,7 @@ impl Neighbours {
             key: mac_key(mac),
             gid,
             lid: 0,
-            used: false,
+            used: Cell::new(false),
         };
         let index = if self.entries.len() < CAPACITY {
             self.entries.push(entry);
@@ -201,7 +218,7 @@ impl Neighbours {
             let index = self.hand;
             self.hand = (index + 1) % CAPACITY;
             let entry = self.entries.get_mut(index)?;
-            if !core::mem::take(&mut entry.used) && entry.query != Query::Open {
+            if !entry.used.take() && entry.query != Query::Open {
                 return Some(index as u16);
             }
         }
@@ -224,7 +241,7 @@ impl Neighbours {
     #[inline]
     pub(crate) fn mac_of_sender(&mut self, lid: u16, qpn: u32) -> Option<&Mac> {
         let is_it = |entry: &Neighbour| (entry.lid, entry.target.qpn) == (lid, qpn);
-        self.by_sender.find(sender_key(lid, qpn), &mut self.entries, is_it).map(|entry| &entry.mac)
+        self.by_sender.find(sender_key(lid, qpn), &self.entries, is_it).map(|entry| &entry.mac)
     }
 
     pub(crate) fn mac_of_port(&self, port: Guid) -> Option<Mac> {
@@ -248,13 +265,9 @@ impl Neighbours {
         self.by_mac.get(mac_key(mac))
     }
 
-    /// A neighbour that can be sent to, and whose path need not be asked for.
     #[inline]
-    pub(crate) fn settled(&mut self, mac: Mac) -> Option<&Neighbour> {
-        let key = mac_key(mac);
-        let entry = self.by_mac.find(key, &mut self.entries, |entry| entry.key == key)?;
-        entry.used = true;
-        (entry.reachable && !entry.stale).then_some(entry)
+    pub(crate) fn directory(&mut self) -> Directory<'_> {
+        Directory { by_mac: &mut self.by_mac, entries: &self.entries }
     }
 
     /// A neighbour that can be sent to. A stale path serves until a new one comes.
@@ -265,7 +278,7 @@ impl Neighbours {
         now: impl FnOnce() -> Duration,
     ) -> Result<&mut Neighbour, Dropped> {
         let entry = self.entries.get_mut(usize::from(index)).ok_or(Dropped::Discarded)?;
-        entry.used = true;
+        entry.used.set(true);
         if entry.stale {
             let due = match entry.query {
                 Query::Idle => true,

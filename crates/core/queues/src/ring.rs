@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "the only module that touches the queues' memory")]
 
 use core::{
+    hint,
     marker::PhantomData,
     sync::atomic::{AtomicU32, AtomicU64, Ordering},
 };
@@ -180,11 +181,18 @@ impl<'a, const HEAD: usize> Slot<'a, HEAD> {
         // SAFETY: each unit is less than the room.
         let write =
             |index, item| unsafe { self.unit::<DataSegment>(first + index).write(segment(item)) };
-        match items {
-            _ if first + items.len() > self.room => return false,
-            // The usual case, which needs no loop.
-            [only] => write(0, only),
-            _ => items.iter().enumerate().for_each(|(index, item)| write(index, item)),
+        if items.len().wrapping_sub(1) < self.room.saturating_sub(first).min(4) {
+            // One to four items that fit are the usual cases, and need no loop.
+            let put = |index| items.get(index).map(|item| write(index, item));
+            put(0).and_then(|()| put(1)).and_then(|()| put(2)).and_then(|()| put(3));
+        } else if first + items.len() <= self.room {
+            for (index, item) in items.iter().enumerate() {
+                write(index, item);
+                // Unrolling it would take registers from the caller's loop.
+                hint::black_box(());
+            }
+        } else {
+            return false;
         }
         true
     }

@@ -18,7 +18,7 @@ use crate::{
     mlx::{EXTRA_SEGMENTS, Headers},
     requests::Requests,
     ring::{Memory, Ring, Slot, Slots},
-    wq::{DATAGRAM_HEAD, NEXT_HEAD, ONE, Shape, WorkQueue, chain, data_segment, link},
+    wq::{DATAGRAM_HEAD, NEXT_HEAD, ONE, Shape, WorkQueue, chain, data_segment},
 };
 
 const WRONG_KIND: Posted = Posted { count: 0, status: Status::INVALID_PARAMETER };
@@ -259,13 +259,8 @@ impl<H: Host> Bell<H> {
     /// Has the WQE before describe the one at `offset` in the ring.
     #[inline(always)]
     fn link<const HEAD: usize>(&self, previous: Slot<'_, HEAD>, offset: u32, written: Written) {
-        let next = NextSegment::ZERO
-            .with_next_address(self.base + offset)
-            .with_next_opcode(written.opcode)
-            .with_next_doorbell(true)
-            .with_next_fence(written.fence)
-            .with_next_size(written.units as u8);
-        previous.publish::<0>(link(next));
+        let Written { opcode, fence, units, .. } = written;
+        previous.publish::<0>(NextSegment::send_link(self.base + offset, opcode, fence, units));
     }
 
     /// Announces `count` WQEs from position `start` on.

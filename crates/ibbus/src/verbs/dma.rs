@@ -7,13 +7,11 @@ use core::{
     task::Poll,
 };
 
-#[cfg(doc)]
-use super::Verbs;
 use super::{
-    Callback, Direction, DmaAddresses, Hca, Segment,
+    Callback, Direction, DmaAddresses, Hca, Segment, Verbs,
     objects::{Handler, Object},
 };
-use crate::{Passive, Result, Status, kept::Kept, status::output};
+use crate::{Handle, Passive, Result, Status, kept::Kept, status::output};
 
 impl Hca {
     /// See [`Verbs::alloc_dma`].
@@ -57,7 +55,9 @@ impl Hca {
         let handle =
             output(|out| unsafe { verb(self.handle(), max_length, max_segments, ready, out) })?;
         let object = self.own(handle, self.verbs().destroy_mapping);
-        self.keep(MappingParts { object, _ready: handler }).map(Mapping)
+        let Verbs { map, mapped_segments, unmap, .. } = *self.verbs();
+        let _parts = self.keep(MappingParts { _object: object, _ready: handler })?;
+        Ok(Mapping { handle, map, mapped_segments, unmap, _parts })
     }
 }
 
@@ -110,10 +110,22 @@ impl DmaBuffer {
 }
 
 /// The means to map one I/O buffer at a time.
-pub struct Mapping(Kept<MappingParts>);
+pub struct Mapping {
+    // Copies, which spare each packet the way to the table.
+    handle: Handle,
+    map: unsafe extern "efiapi" fn(Handle, *mut c_void, u32, u32, Direction) -> Status,
+    mapped_segments: unsafe extern "efiapi" fn(Handle, u32, *mut Segment, usize) -> usize,
+    unmap: unsafe extern "efiapi" fn(Handle),
+    _parts: Kept<MappingParts>,
+}
+
+// SAFETY: the handle is that of the parts, which may be used on any thread.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
 
 struct MappingParts {
-    object: Object,
+    _object: Object,
     _ready: Option<Handler>,
 }
 
@@ -132,9 +144,8 @@ impl Mapping {
         length: u32,
         direction: Direction,
     ) -> Poll<Result> {
-        let verb = self.0.object.hca.verbs().map;
         // SAFETY: as the caller promises.
-        match unsafe { verb(self.0.object.handle, mdl, offset, length, direction) } {
+        match unsafe { (self.map)(self.handle, mdl, offset, length, direction) } {
             Status::PENDING => Poll::Pending,
             status => Poll::Ready(status.ok()),
         }
@@ -147,9 +158,8 @@ impl Mapping {
     /// A map has succeeded and has not been undone.
     #[inline]
     pub unsafe fn segments(&mut self, key: u32, segments: &mut [Segment]) -> usize {
-        let verb = self.0.object.hca.verbs().mapped_segments;
         // SAFETY: as the caller promises.
-        unsafe { verb(self.0.object.handle, key, segments.as_mut_ptr(), segments.len()) }
+        unsafe { (self.mapped_segments)(self.handle, key, segments.as_mut_ptr(), segments.len()) }
     }
 
     /// See [`Verbs::unmap`].
@@ -161,6 +171,6 @@ impl Mapping {
     #[inline]
     pub unsafe fn unmap(&mut self) {
         // SAFETY: as the caller promises.
-        unsafe { (self.0.object.hca.verbs().unmap)(self.0.object.handle) }
+        unsafe { (self.unmap)(self.handle) }
     }
 }

@@ -1,6 +1,6 @@
 //! Work requests and completions.
 
-use core::{marker::PhantomData, slice};
+use core::{hint, marker::PhantomData, slice};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -29,8 +29,12 @@ pub struct Segment {
 /// Otherwise as for [`slice::from_raw_parts`].
 #[inline(always)]
 pub(super) unsafe fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
+    if count == 0 {
+        hint::cold_path();
+        return &[];
+    }
     // SAFETY: as the caller promises.
-    if count == 0 { &[] } else { unsafe { slice::from_raw_parts(first, count) } }
+    unsafe { slice::from_raw_parts(first, count) }
 }
 
 /// As [`array()`], for an array to fill.
@@ -40,8 +44,12 @@ pub(super) unsafe fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
 /// Unless it is empty, as for [`slice::from_raw_parts_mut`].
 #[inline(always)]
 pub(super) unsafe fn array_mut<'a, T>(first: *mut T, count: usize) -> &'a mut [T] {
+    if count == 0 {
+        hint::cold_path();
+        return &mut [];
+    }
     // SAFETY: as the caller promises.
-    if count == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(first, count) } }
+    unsafe { slice::from_raw_parts_mut(first, count) }
 }
 
 /// A borrowed list of segments: a pointer, which may be null if there are none, and a count.

@@ -109,4 +109,36 @@ impl NextSegment {
     pub fn with_next_address(self, address: u32) -> Self {
         self.with_next_block(address / ALIGNMENT as u32)
     }
+
+    /// The two words that describe a send, which is aligned and has under 64 `units`. Setting their
+    /// fields one by one takes twice the instructions.
+    #[inline(always)]
+    pub fn send_link(address: u32, opcode: SendOpcode, fence: bool, units: usize) -> [u8; 8] {
+        const DOORBELL: u64 = 1 << 7;
+        debug_assert!(address.is_multiple_of(ALIGNMENT as u32) && units < 64);
+        let first = u64::from(address + u32::from(opcode.0));
+        ((first << 32) + DOORBELL + (u64::from(fence) << 6) + units as u64).to_be_bytes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sends_link_is_what_its_fields_make() {
+        for (address, opcode, fence, units) in [
+            (0, SendOpcode::NOP, false, 0),
+            (0x1240, SendOpcode::SEND, false, 7),
+            (0xffff_ffc0, SendOpcode::BIND_WINDOW, true, 63),
+        ] {
+            let fields = NextSegment::ZERO
+                .with_next_address(address)
+                .with_next_opcode(opcode)
+                .with_next_doorbell(true)
+                .with_next_fence(fence)
+                .with_next_size(units);
+            assert_eq!(NextSegment::send_link(address, opcode, fence, units.into()), fields.0[..8]);
+        }
+    }
 }

@@ -2,7 +2,10 @@
 
 #![expect(unsafe_code, reason = "walks the MDLs of a NET_BUFFER")]
 
-use core::ptr::{self, NonNull};
+use core::{
+    hint,
+    ptr::{self, NonNull},
+};
 
 use ribs_wdm::hardware::Mdl;
 use wdk_sys::MDL;
@@ -84,39 +87,59 @@ impl SendList {
     }
 }
 
-/// Sends at the front of a chain that succeed together. They stay linked as they are.
+/// The frames at the front of a chain, whose sends succeed together and stay linked as they are.
 pub struct Run<'a> {
     chain: &'a mut Chain<SendList>,
+    /// The last of the `len` sends whose frames are all in the run.
     last: *mut NET_BUFFER_LIST,
     len: usize,
-    next: *mut NET_BUFFER_LIST,
+    /// The next frame, and its send.
+    frame: *mut NET_BUFFER,
+    list: *mut NET_BUFFER_LIST,
 }
 
 impl<'a> Run<'a> {
     #[inline]
     pub fn new(chain: &'a mut Chain<SendList>) -> Self {
-        Self { next: chain.head(), chain, last: ptr::null_mut(), len: 0 }
+        let list = chain.head();
+        // SAFETY: the chain owns its lists.
+        Self { frame: unsafe { first_frame(list) }, list, chain, last: ptr::null_mut(), len: 0 }
     }
 
-    /// Adds the next send, if it has one frame and `take` gives something for that.
+    /// Adds the next frame, if `take` gives something for it. A send without frames ends the run.
     #[inline(always)]
     pub fn extend(&mut self, take: impl FnOnce(Frame<'_>) -> Option<()>) -> Option<()> {
-        // SAFETY: the chain owns its lists and their buffers.
-        let list = unsafe { self.next.as_mut() }?;
-        // SAFETY: as above.
-        let buffer = unsafe { list.FirstNetBuffer.as_ref() }?;
-        take(Some(Frame(buffer)).filter(|_| buffer.Next.is_null())?)?;
-        list.Status = SendStatus::Success as i32;
-        (self.last, self.next, self.len) = (self.next, list.Next, self.len + 1);
+        // SAFETY: the chain owns its lists and their buffers, and a frame has a list.
+        unsafe {
+            take(Frame(self.frame.as_ref()?))?;
+            self.frame = (*self.frame).Next;
+            if self.frame.is_null() {
+                (*self.list).Status = SendStatus::Success as i32;
+                (self.last, self.list, self.len) = (self.list, (*self.list).Next, self.len + 1);
+                self.frame = first_frame(self.list);
+            }
+        }
         Some(())
     }
 
-    /// Takes its sends out of the chain.
+    /// Takes its sends out of the chain: those that it has whole, and the one that it has begun.
     #[inline]
-    pub fn end(self) -> Chain<Ended> {
-        // SAFETY: these lists have been counted, and have their status.
-        unsafe { self.chain.split_front(self.last, self.len) }
+    pub fn end(self) -> (Chain<Ended>, Option<SendList>) {
+        // SAFETY: these lists have been counted and have their status, and the next is the chain's.
+        let (whole, first) =
+            unsafe { (self.chain.split_front(self.last, self.len), first_frame(self.list)) };
+        let begun = if self.frame == first { None } else { self.chain.next() };
+        (whole, begun.map(|begun| SendList { frame: self.frame, ..begun }))
     }
+}
+
+/// # Safety
+///
+/// `list` is null, or the caller's.
+#[inline(always)]
+unsafe fn first_frame(list: *mut NET_BUFFER_LIST) -> *mut NET_BUFFER {
+    // SAFETY: the caller's.
+    unsafe { list.as_ref() }.map_or(ptr::null_mut(), |list| list.FirstNetBuffer)
 }
 
 /// A send that has its status.
@@ -214,15 +237,16 @@ impl<'a> Frame<'a> {
     }
 
     /// The frame's bytes in its current MDL, where protocols put the headers, and where they start.
-    /// `None` if the MDL is not mapped.
+    /// `None` if the MDL is not mapped, or ends before them.
     #[inline]
     pub fn head(self) -> Option<(&'a [u8], Place)> {
         let (mdl, start) = (NonNull::new(self.0.CurrentMdl)?, self.0.CurrentMdlOffset as usize);
-        // SAFETY: as in `run`.
+        // SAFETY: as in `run`. Bytes that are mapped have an address.
         unsafe {
-            let size = (mdl.as_ref().ByteCount as usize).checked_sub(start)?.min(self.size());
-            let first = Mdl::new(mdl.as_ptr().cast())?.mapped_address()?;
-            Some((core::slice::from_raw_parts(first.add(start), size), (mdl, start)))
+            let end = Some(mdl.as_ref().ByteCount as usize).filter(|&end| start < end)?;
+            let first = Mdl::new(mdl.as_ptr().cast())?.mapped_address()?.add(start);
+            hint::assert_unchecked(!first.is_null());
+            Some((core::slice::from_raw_parts(first, self.size().min(end - start)), (mdl, start)))
         }
     }
 

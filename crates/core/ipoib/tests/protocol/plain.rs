@@ -22,7 +22,8 @@ fn packet(kind: [u8; 2], protocol: u8, words: u8, ports: [u8; 4], size: usize) -
 
 /// Whether the short way takes the frame.
 fn sends(rig: &mut Rig, frame: &[u8], head: usize) -> bool {
-    let plain = rig.interface.plain_outbound(&frame[..head.min(frame.len())], frame.len());
+    let Some(mut router) = rig.interface.plain_outbound() else { return false };
+    let plain = router.route(&frame[..head.min(frame.len())], frame.len());
     let Some((&target, kind)) = plain else { return false };
     let (route, destination) = (Route::Datagram(&target), Mac(frame[..6].try_into().unwrap()));
     let expected = Outbound { route, destination, kind, payload: Payload::Packet };

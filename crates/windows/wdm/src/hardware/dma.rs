@@ -40,6 +40,20 @@ pub(super) struct Adapter {
 }
 assert_layout!(Adapter as "DMA_ADAPTER" { DmaOperations });
 
+pub(super) type BuildList = unsafe extern "C" fn(
+    adapter: *mut Adapter,
+    device: *mut c_void,
+    mdl: *mut c_void,
+    start: *mut c_void,
+    length: u32,
+    ready: ListControl,
+    context: *mut c_void,
+    to_device: u8,
+    buffer: *mut c_void,
+    buffer_size: u32,
+) -> i32;
+pub(super) type PutList = unsafe extern "C" fn(*mut Adapter, *mut List, u8);
+
 #[repr(C)]
 pub(super) struct Operations {
     _size: u32,
@@ -47,7 +61,7 @@ pub(super) struct Operations {
     AllocateCommonBuffer: unsafe extern "C" fn(*mut Adapter, u32, *mut u64, u8) -> *mut u8,
     FreeCommonBuffer: unsafe extern "C" fn(*mut Adapter, u32, u64, *mut u8, u8),
     _packets: [usize; 8],
-    pub PutScatterGatherList: unsafe extern "C" fn(*mut Adapter, *mut List, u8),
+    pub PutScatterGatherList: PutList,
     pub CalculateScatterGatherList: unsafe extern "C" fn(
         adapter: *mut Adapter,
         mdl: *mut c_void,
@@ -56,18 +70,7 @@ pub(super) struct Operations {
         size: *mut u32,
         map_registers: *mut u32,
     ) -> i32,
-    pub BuildScatterGatherList: unsafe extern "C" fn(
-        adapter: *mut Adapter,
-        device: *mut c_void,
-        mdl: *mut c_void,
-        start: *mut c_void,
-        length: u32,
-        ready: ListControl,
-        context: *mut c_void,
-        to_device: u8,
-        buffer: *mut c_void,
-        buffer_size: u32,
-    ) -> i32,
+    pub BuildScatterGatherList: BuildList,
     _lists: [usize; 3],
     pub InitializeDmaTransferContext: unsafe extern "C" fn(*mut Adapter, *mut c_void) -> i32,
     _channels: [usize; 6],

@@ -3,17 +3,22 @@
 use alloc::vec::Vec;
 use core::{
     ffi::c_void,
-    ptr, slice,
+    hint, ptr, slice,
     sync::atomic::{AtomicPtr, Ordering},
-    task::Poll,
 };
 
-use ibbus::Status;
+use ibbus::{
+    Status,
+    verbs::{Direction, Segment},
+};
 use ribs_wdk_abi::{assert_layout, constants};
-use triomphe::Arc;
+use triomphe::{Arc, OffsetArc};
 
-use super::{DmaAdapter, Mdl, PAGE_SIZE};
-use crate::{Dispatch, Dpc, Next, NtStatus, Passive, Result, SpinLock, nt, shared};
+use super::{
+    DmaAdapter, Mdl, PAGE_SIZE,
+    dma::{Adapter, BuildList, PutList},
+};
+use crate::{DeviceObject, Dispatch, Dpc, Next, NtStatus, Passive, Result, SpinLock, nt, shared};
 
 constants! {
     usize: DMA_TRANSFER_CONTEXT_SIZE_V1;
@@ -37,6 +42,13 @@ struct Element {
 }
 assert_layout!(Element as "SCATTER_GATHER_ELEMENT" { Address, Length });
 
+impl Element {
+    #[inline(always)]
+    fn segment(&self, key: u32) -> Segment {
+        Segment { address: self.Address, length: self.Length, key }
+    }
+}
+
 pub(super) type ListControl =
     unsafe extern "C" fn(*mut c_void, *mut c_void, *mut List, *mut c_void);
 
@@ -53,14 +65,29 @@ struct Progress {
 
 /// The means to map one buffer at a time. Drop it at `PASSIVE_LEVEL`, with nothing mapped.
 pub struct Mapping {
-    progress: Arc<Progress>,
+    progress: OffsetArc<Progress>,
     /// For the kernel's list, of `list_size` bytes, and then a transfer context.
     scratch: Vec<u128>,
     list_size: u32,
     to_device: bool,
     may_pend: bool,
     adapter: DmaAdapter,
+    routines: Routines,
 }
+
+/// Copies of what each packet needs of the adapter.
+#[derive(Clone, Copy)]
+struct Routines {
+    adapter: *mut Adapter,
+    pdo: DeviceObject,
+    build: BuildList,
+    put: PutList,
+}
+
+// SAFETY: an adapter may be used on any thread.
+unsafe impl Send for Routines {}
+// SAFETY: as above.
+unsafe impl Sync for Routines {}
 
 const fn words(bytes: usize) -> usize {
     bytes.div_ceil(size_of::<u128>())
@@ -95,7 +122,7 @@ impl DmaAdapter {
             ready.with_at_dispatch(dispatch, |ready| ready());
             Next::Idle
         })?;
-        let progress = shared(Progress { list: AtomicPtr::default(), late })?;
+        let progress = Arc::into_raw_offset(shared(Progress { list: AtomicPtr::default(), late })?);
         Ok(Mapping {
             progress,
             scratch,
@@ -103,6 +130,12 @@ impl DmaAdapter {
             to_device: false,
             may_pend: true,
             adapter: self.clone(),
+            routines: Routines {
+                adapter: self.0.adapter,
+                pdo: self.0.pdo,
+                build: self.0.operations().BuildScatterGatherList,
+                put: self.0.operations().PutScatterGatherList,
+            },
         })
     }
 }
@@ -113,34 +146,78 @@ impl Mapping {
         Self { may_pend: false, ..self }
     }
 
-    /// Maps `length` bytes from `offset` into a chain of MDLs. The data may be bounced.
+    /// Maps `length` bytes from `offset` into a chain of MDLs, as the verb does. The data may be
+    /// bounced.
     ///
     /// # Safety
     /// Nothing is mapped or pending. The MDLs are locked, and stay so until [`Self::unmap`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn map(
         &mut self,
         _: &Dispatch,
         mdl: *mut c_void,
         offset: u32,
         length: u32,
-        to_device: bool,
-    ) -> Poll<ibbus::Result> {
-        if !self.may_pend {
-            // SAFETY: the contract is the same.
-            return Poll::Ready(unsafe { self.map_at_once(mdl, offset, length, to_device, 0) });
-        }
+        direction: Direction,
+    ) -> Status {
         // SAFETY: as the caller promises.
-        let Some((mdl, start)) = unsafe { Mdl::new(mdl) }.and_then(|mdl| mdl.seek(offset)) else {
-            return Poll::Ready(Err(Status::INVALID_PARAMETER));
+        unsafe {
+            match Mdl::new(mdl) {
+                // A packet's case, in a copy of the code that needs few registers.
+                Some(first)
+                    if direction == Direction::TO_DEVICE
+                        && self.may_pend
+                        && offset < first.length() =>
+                {
+                    self.build(first, offset, length, true)
+                }
+                _ => self.map_any(mdl, offset, length, direction),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::map`], and at `DISPATCH_LEVEL`.
+    #[cold]
+    #[inline(never)]
+    unsafe fn map_any(
+        &mut self,
+        mdl: *mut c_void,
+        offset: u32,
+        length: u32,
+        direction: Direction,
+    ) -> Status {
+        let to_device = match direction {
+            Direction::TO_DEVICE => true,
+            Direction::FROM_DEVICE => false,
+            _ => return Status::INVALID_PARAMETER,
         };
+        // SAFETY: as the caller promises.
+        unsafe {
+            if !self.may_pend {
+                return self.map_at_once(mdl, offset, length, to_device, 0).into();
+            }
+            let Some((mdl, offset)) = Mdl::new(mdl).and_then(|mdl| mdl.seek(offset)) else {
+                return Status::INVALID_PARAMETER;
+            };
+            self.build(mdl, offset, length, to_device)
+        }
+    }
+
+    /// Asks for a list, which may come later.
+    ///
+    /// # Safety
+    /// As for [`Self::map_any`], and `offset` is within `mdl`.
+    #[inline(always)]
+    unsafe fn build(&mut self, mdl: Mdl, offset: u32, length: u32, to_device: bool) -> Status {
         self.to_device = to_device;
-        let (owner, progress) = (&*self.adapter.0, &*self.progress);
+        let (Routines { adapter, pdo, build, .. }, progress) = (self.routines, &*self.progress);
+        let (mdl, start) = mdl.for_dma(offset);
         // SAFETY: the scratch memory and the progress last until the mapping is dropped.
         let asked = unsafe {
-            (owner.operations().BuildScatterGatherList)(
-                owner.adapter,
-                owner.pdo.as_ptr(),
+            build(
+                adapter,
+                pdo.as_ptr(),
                 mdl,
                 start,
                 length,
@@ -151,10 +228,10 @@ impl Mapping {
                 self.list_size,
             )
         };
-        if asked < 0 || progress.list.load(Ordering::Acquire).is_null() {
+        if asked != 0 || progress.list.load(Ordering::Acquire).is_null() {
             return progress.await_list(asked);
         }
-        Poll::Ready(Ok(()))
+        Status::SUCCESS
     }
 
     /// Maps the memory itself, at once, or fails. Waiting for map registers could last for ever where
@@ -219,31 +296,70 @@ impl Mapping {
         })
     }
 
-    /// The device address and length of each mapped piece.
-    #[inline]
-    pub fn pieces(&self) -> impl ExactSizeIterator<Item = (u64, u32)> {
+    #[inline(always)]
+    fn elements(&self) -> &[Element] {
         let list = self.progress.list.load(Ordering::Acquire);
-        let elements: &[Element] = if list <= AWAITED {
-            &[]
-        } else {
-            // SAFETY: the kernel's list lasts until `unmap`, and has as many elements as it says.
-            unsafe {
-                let count = (*list).NumberOfElements as usize;
-                slice::from_raw_parts((&raw const (*list).Elements).cast(), count)
+        if list <= AWAITED {
+            hint::cold_path();
+            return &[];
+        }
+        // SAFETY: the kernel's list lasts until `unmap`, and has as many elements as it says.
+        unsafe {
+            let count = (*list).NumberOfElements as usize;
+            slice::from_raw_parts((&raw const (*list).Elements).cast(), count)
+        }
+    }
+
+    /// The device address and length of each mapped piece.
+    pub(super) fn pieces(&self) -> impl Iterator<Item = (u64, u32)> {
+        self.elements().iter().map(|element| (element.Address, element.Length))
+    }
+
+    /// Writes as many of the mapped pieces as there is room for, and returns how many there are.
+    #[inline(always)]
+    pub fn segments(&self, key: u32, room: &mut [Segment]) -> usize {
+        let [first, second, third, ..] = room else { return self.any_segments(key, room) };
+        // A packet's usual cases, which need no loop.
+        match self.elements() {
+            [only] => {
+                *first = only.segment(key);
+                1
             }
-        };
-        elements.iter().map(|element| (element.Address, element.Length))
+            [one, other] => {
+                *first = one.segment(key);
+                *second = other.segment(key);
+                2
+            }
+            [one, other, last] => {
+                *first = one.segment(key);
+                *second = other.segment(key);
+                *third = last.segment(key);
+                3
+            }
+            _ => self.any_segments(key, room),
+        }
+    }
+
+    #[inline(never)]
+    fn any_segments(&self, key: u32, room: &mut [Segment]) -> usize {
+        let elements = self.elements();
+        for (segment, element) in room.iter_mut().zip(elements) {
+            *segment = element.segment(key);
+            // Keeps the loop from being unrolled, whose set-up costs more than a few pieces.
+            hint::black_box(());
+        }
+        elements.len()
     }
 
     /// Releases what is mapped, if anything is. Only then does the memory hold what the device wrote.
     #[inline]
     pub fn unmap(&mut self, _: &Dispatch) {
-        let (owner, list) = (&*self.adapter.0, self.progress.list.load(Ordering::Acquire));
+        let list = self.progress.list.load(Ordering::Acquire);
         if list > AWAITED {
             self.progress.list.store(ptr::null_mut(), Ordering::Relaxed);
-            let put = owner.operations().PutScatterGatherList;
+            let Routines { adapter, put, .. } = self.routines;
             // SAFETY: the list is the kernel's, made for this direction.
-            unsafe { put(owner.adapter, list, self.to_device.into()) };
+            unsafe { put(adapter, list, self.to_device.into()) };
         }
     }
 }
@@ -251,12 +367,14 @@ impl Mapping {
 impl Progress {
     /// The outcome of a request that has failed, or has not been granted yet.
     #[cold]
-    fn await_list(&self, asked: i32) -> Poll<ibbus::Result> {
-        nt::check(asked).map_err(refusal)?;
+    fn await_list(&self, asked: i32) -> Status {
+        if let Err(status) = nt::check(asked) {
+            return refusal(status);
+        }
         let none = ptr::null_mut();
         match self.list.compare_exchange(none, AWAITED, Ordering::AcqRel, Ordering::Acquire) {
-            Ok(_) => Poll::Pending,
-            Err(_) => Poll::Ready(Ok(())),
+            Ok(_) => Status::PENDING,
+            Err(_) => Status::SUCCESS,
         }
     }
 }

@@ -60,18 +60,23 @@ impl Mdl {
         unsafe { (*self.0.as_ptr()).ByteOffset }
     }
 
-    /// The MDL of the chain that holds byte `offset`, and the byte's address as
-    /// `MmGetMdlVirtualAddress` counts, which is not for use as a pointer.
-    #[inline]
-    pub(super) fn seek(mut self, mut offset: u32) -> Option<(*mut c_void, *mut c_void)> {
+    /// The MDL of the chain that holds byte `offset`, and where in it the byte lies.
+    pub(super) fn seek(mut self, mut offset: u32) -> Option<(Self, u32)> {
         while offset >= self.length() {
-            core::hint::cold_path();
             (offset, self) = (offset - self.length(), self.next()?);
         }
+        Some((self, offset))
+    }
+
+    /// The MDL, and the address of one of its bytes as `MmGetMdlVirtualAddress` counts, which is not
+    /// for use as a pointer.
+    #[inline]
+    pub(super) fn for_dma(self, offset: u32) -> (*mut c_void, *mut c_void) {
         // SAFETY: the promise of `new`.
         let page = unsafe { (*self.0.as_ptr()).StartVa };
-        let address = page.wrapping_byte_add(self.offset_in_page() as usize + offset as usize);
-        Some((self.0.as_ptr().cast(), address))
+        // No MDL describes more than 4 GiB less a page.
+        let address = page.wrapping_byte_add(self.offset_in_page().wrapping_add(offset) as usize);
+        (self.0.as_ptr().cast(), address)
     }
 
     /// Its system address, if it has one already.
