@@ -10,7 +10,10 @@ use core::{
 use ibbus::upper::{ConnectionEvent, Group, Handler, Incoming, Path};
 use ribs_ipoib::{ConnectionId, Moderation};
 use ribs_ndis::{Adapter, Chain, Completed, ReceiveList, SendList};
-use ribs_wdm::{Dispatch, Dpc, Event, Next, Passive, Result, SpinLock, shared, time};
+use ribs_wdm::{
+    Dispatch, Dpc, Event, Next, Passive, Result, SpinLock, shared,
+    time::{self, Stopwatch},
+};
 use triomphe::Arc;
 
 use crate::{
@@ -18,11 +21,13 @@ use crate::{
     state::{Polled, State},
 };
 
-/// Completions in one DPC. The adapter's thread takes over from there.
+/// Completions in DPCs that follow each other. The adapter's thread takes over from there.
 const COMPLETIONS_AT_ONCE: usize = 256;
-/// How often one DPC waits for more. That takes 72 of the 100 µs that Microsoft asks a DPC to keep
-/// to, and the work between the waits comes on top.
-const WAITS_AT_ONCE: u32 = 18;
+/// How long into its run a DPC may begin to wait for more.
+const WAITING_MICROSECONDS: u64 = 72;
+/// It begins another batch only if one as long as its longest would end by then. Microsoft asks a DPC to
+/// keep to 100 µs.
+const WORKING_MICROSECONDS: u64 = 90;
 
 pub struct Port {
     adapter: Adapter,
@@ -158,11 +163,13 @@ impl Port {
         self.release(count);
     }
 
-    /// Works through the CQ and arms it. Only one processor does so at a time, which keeps frames
-    /// in order; `resuming` is for the thread to which that duty was handed.
-    pub fn poll(&self, dispatch: &Dispatch, resuming: bool) {
-        let (mut on_duty, mut handled, mut waited) = (resuming, 0, 0);
-        while handled < COMPLETIONS_AT_ONCE {
+    /// Works through the CQ and arms it, or says that a DPC has to go on. Only one processor does so
+    /// at a time, which keeps frames in order; `resuming` is for the thread to which that duty was
+    /// handed.
+    pub fn poll(&self, dispatch: &Dispatch, resuming: bool) -> Next {
+        let (watch, mut age, mut longest) = (Stopwatch::start(), 0, 0);
+        let (mut on_duty, mut handled) = (resuming, 0);
+        while handled < COMPLETIONS_AT_ONCE && age + longest < WORKING_MICROSECONDS {
             let polled = self.with(|state, done| {
                 if mem::take(&mut state.unblocked) {
                     state.transmit(done);
@@ -170,7 +177,8 @@ impl Port {
                 if mem::replace(&mut state.polling, true) && !on_duty {
                     return None;
                 }
-                let polled = state.poll(waited < WAITS_AT_ONCE, done);
+                handled += mem::take(&mut state.handled);
+                let polled = state.poll(age < WAITING_MICROSECONDS, done);
                 state.polling = polled.is_some();
                 match &polled {
                     Some(Polled { frames, scarce, .. }) if !frames.is_empty() => {
@@ -181,25 +189,36 @@ impl Port {
                 }
                 polled
             });
-            let Some(Polled { mut frames, scarce, completions, waits }) = polled.flatten() else {
-                return;
+            let Some(Polled { frames, scarce, completions, waits }) = polled.flatten() else {
+                return Next::Idle;
             };
             (on_duty, handled) = (true, handled + completions.max(1));
             if waits {
-                waited += 1;
                 time::stall(Moderation::WAIT.subsec_micros());
             }
-            if frames.is_empty() {
-                continue;
-            } else if scarce {
-                self.adapter.lend(dispatch, &mut frames);
-                self.with(|state, _| state.take_back(frames));
-            } else {
-                self.adapter.indicate(dispatch, frames);
+            if !frames.is_empty() {
+                self.indicate(dispatch, frames, scarce);
             }
-            self.release(1);
+            let before = mem::replace(&mut age, watch.microseconds());
+            longest = longest.max(age.saturating_sub(before));
         }
-        self.with(|state, _| state.mail.post().overloaded = true);
+        let again = !resuming && handled < COMPLETIONS_AT_ONCE;
+        self.with(|state, _| match again {
+            true => (state.polling, state.handled) = (false, handled),
+            false => state.mail.post().overloaded = true,
+        });
+        if again { Next::Again } else { Next::Idle }
+    }
+
+    #[inline]
+    fn indicate(&self, dispatch: &Dispatch, mut frames: Chain<ReceiveList>, scarce: bool) {
+        if scarce {
+            self.adapter.lend(dispatch, &mut frames);
+            self.with(|state, _| state.take_back(frames));
+        } else {
+            self.adapter.indicate(dispatch, frames);
+        }
+        self.release(1);
     }
 }
 
@@ -214,10 +233,7 @@ pub struct Listener {
 impl Listener {
     pub fn new(port: Arc<Port>) -> Result<Self> {
         let polled = port.clone();
-        let dpc = Dpc::new(move |dispatch| {
-            polled.poll(dispatch, false);
-            Next::Idle
-        })?;
+        let dpc = Dpc::new(move |dispatch| polled.poll(dispatch, false))?;
         Ok(Self { port, dpc: shared(dpc)? })
     }
 

@@ -98,6 +98,8 @@ pub struct State {
     pub parked: bool,
     /// Some processor is working through the CQ.
     pub polling: bool,
+    /// The completions of the DPCs that have run out of time since the CQ was last armed.
+    pub handled: usize,
     /// A mapping or a path that sends were waiting for has come.
     pub unblocked: bool,
     pub hca_lost: bool,
@@ -142,6 +144,7 @@ impl State {
             asleep: false,
             parked: false,
             polling: false,
+            handled: 0,
             unblocked: false,
             hca_lost: false,
             link_up: false,

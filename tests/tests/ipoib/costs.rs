@@ -82,6 +82,21 @@ fn a_full_link_seldom_interrupts_and_a_lone_packet_is_not_waited_for() -> Result
 }
 
 #[test]
+fn a_dpc_keeps_to_its_time_though_the_protocols_are_slow() -> Result<()> {
+    let mut site = Neighbourhood::new(1)?;
+    site.adapter().set_receive_time(Duration::from_micros(1));
+    // Fewer than a DPC may take, and more.
+    for count in [200, 400] {
+        site.receive_batch(count)?;
+    }
+    let longest = |site: &Neighbourhood| site.statistics().longest_dpc.as_micros();
+    assert!((64..100).contains(&longest(&site)), "{} µs", longest(&site));
+    site.receive(2000, SDR)?;
+    assert!(longest(&site) < 100, "{} µs", longest(&site));
+    site.world.unload()
+}
+
+#[test]
 fn an_idle_hca_with_one_adapter_holds_at_most_16_mib() -> Result<()> {
     let site = Neighbourhood::new(1)?;
     let memory = site.world[site.machine].memory();

@@ -10,16 +10,39 @@ use wdk_sys::ntddk::{
 
 use crate::{Passive, nt};
 
-/// The time since the machine started, at any IRQL.
-pub fn now() -> Duration {
+/// The performance counter, and its ticks in a second.
+#[inline]
+fn counter() -> (u64, u64) {
     let mut frequency = nt::LARGE_INTEGER::default();
     // SAFETY: the routine has no preconditions, and fills in both integers.
-    let (ticks, frequency) = unsafe {
+    unsafe {
         (KeQueryPerformanceCounter(&mut frequency).QuadPart as u64, frequency.QuadPart as u64)
-    };
+    }
+}
+
+/// The time since the machine started, at any IRQL.
+pub fn now() -> Duration {
+    let (ticks, frequency) = counter();
     let frequency = frequency.max(1);
     Duration::from_secs(ticks / frequency)
         .saturating_add(Duration::from_nanos(ticks % frequency * 1_000_000_000 / frequency))
+}
+
+/// Times short spans at any IRQL, for less than two calls of [`now`] cost.
+pub struct Stopwatch(u64);
+
+impl Stopwatch {
+    #[inline]
+    pub fn start() -> Self {
+        Self(counter().0)
+    }
+
+    /// Whole microseconds since the start.
+    #[inline]
+    pub fn microseconds(&self) -> u64 {
+        let (ticks, frequency) = counter();
+        ticks.saturating_sub(self.0).saturating_mul(1_000_000) / frequency.max(1)
+    }
 }
 
 /// Gives up the processor for `duration`, to within a clock tick (15.6 ms by default).
