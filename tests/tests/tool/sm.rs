@@ -298,17 +298,21 @@ fn tables_that_nobody_acknowledges_are_limited() {
     await_events(&mut rig, &sm, &TOOK_OVER);
     let (alpha, tables) = (rig.cards[0].guid, Rc::new(RefCell::new(HashSet::new())));
     let seen = tables.clone();
+    // ibiou asks for a table of ports now and then, which must not hold a place.
+    let (answer, attribute) = (Method::GET_TABLE_RESP, AttributeId::NODE_RECORD);
     rig.world.fabric.set_hook(move |from, packet| match packet.mad() {
-        Some(mad) if from == alpha && mad.header.method() == Method::GET_TABLE_RESP => {
-            seen.borrow_mut().insert(mad.header.transaction_id());
+        Some(Mad { header, .. })
+            if (from, header.method(), header.attribute_id()) == (alpha, answer, attribute) =>
+        {
+            seen.borrow_mut().insert(header.transaction_id());
             Verdict::Drop
         }
         _ => Verdict::Pass,
     });
     for round in 1..=2 {
         rig.with_mads(1, move |mut mads| {
-            let (method, attribute) = (Method::GET_TABLE, AttributeId::NODE_RECORD);
-            let mut mad = Mad::new(MadHeader::request(Class::SUBN_ADM, method, attribute));
+            let header = MadHeader::request(Class::SUBN_ADM, Method::GET_TABLE, attribute);
+            let mut mad = Mad::new(header);
             for id in 0..200 {
                 mad.header.set_transaction_id(round << 8 | id);
                 match id % 8 {
