@@ -1,6 +1,7 @@
 #!/bin/sh
 # Runs one TCP stream from ribs0 to ribs1 for $1 seconds, as the command of `ribs-sim tap` in a
-# network namespace of its own. Prints the clock ticks that the simulator used, and iperf3's JSON.
+# network namespace of its own. Further arguments are the client's.
+# Prints the clock ticks that the simulator used, and iperf3's JSON.
 set -eu
 
 unshare --net sleep $(($1 + 60)) >/dev/null 2>&1 &
@@ -21,6 +22,6 @@ ping -q -c 2 -i 0.2 -w 30 -M 'do' -s 65492 192.0.2.2 >&2
 until far ss --listening --tcp --numeric | grep -q :5201; do kill -0 $!; sleep 0.1; done
 
 before=$(ticks)
-report=$(timeout $(($1 + 40)) iperf3 --client 192.0.2.2 --time "$1" --interval 0 --json)
+report=$(timeout $(($1 + 40)) iperf3 --client 192.0.2.2 --interval 0 --json --time "$@")
 echo $(($(ticks) - before))
 echo "$report"

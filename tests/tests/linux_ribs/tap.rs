@@ -36,6 +36,8 @@ const PROGRAMS: &str = r#"
     exit 7
 "#;
 
+const RELAYS: [&[&str]; 2] = [&["--bare", "65520"], &["--bare", "65520", "--threads"]];
+
 /// Runs in a new network namespace. With `--map-root-user` that is the simulator's to change.
 fn tap(privileges: &str, arguments: &[&str]) -> (Option<i32>, String) {
     let mut command = Command::new("unshare");
@@ -56,6 +58,15 @@ fn ordinary_programs_run_across_the_stack() {
 }
 
 #[test]
+fn they_run_across_a_bare_relay_too() {
+    for options in RELAYS {
+        let arguments = [options, &["ribs0", "ribs1", "--", "sh", "-c", PROGRAMS]].concat();
+        let (status, printed) = tap("--map-root-user", &arguments);
+        assert!(status == Some(7) && printed.contains("mtu 65520 "), "{printed}");
+    }
+}
+
+#[test]
 fn a_device_that_cannot_be_made_is_refused_with_the_cause() {
     for (privileges, second, status, cause) in [
         ("--user", "ribs1", 2, "ribs0: that needs CAP_NET_ADMIN"),
@@ -72,6 +83,9 @@ fn a_device_that_cannot_be_made_is_refused_with_the_cause() {
 
 #[test]
 fn the_command_may_delete_a_device() {
-    let arguments = ["ribs0", "ribs1", "--", "sh", "-c", "ip link delete ribs1 && sleep 0.5"];
-    assert_eq!(tap("--map-root-user", &arguments), (Some(0), String::new()));
+    let command = ["ribs0", "ribs1", "--", "sh", "-c", "ip link delete ribs1 && sleep 0.5"];
+    for options in [&[][..]].into_iter().chain(RELAYS) {
+        let outcome = tap("--map-root-user", &[options, &command].concat());
+        assert_eq!(outcome, (Some(0), String::new()));
+    }
 }

@@ -166,10 +166,10 @@ impl<W> Requester<W> {
         if self.timer.take_if(|end| *end <= now).is_some() && !mem::take(&mut self.is_waiting) {
             self.retry();
         }
-        if self.failure.is_some() || self.is_waiting || !self.may_send() {
+        let (sequence, index) = (self.next, self.index_of(self.next));
+        if self.failure.is_some() || self.is_waiting || !self.may_send(self.entries.get(index)?) {
             return None;
         }
-        let (sequence, index) = (self.next, self.index_of(self.next));
         let entry = self.entries.get_mut(index)?;
         let packet = entry.request.and_then(|request| match request.action.fetches() {
             true if self.config.depth == 0 => Err(Error::LocalOperation),
@@ -252,8 +252,8 @@ impl<W> Requester<W> {
         entries.take_while(move |entry| entry.first.max(start) < end)
     }
 
-    fn may_send(&self) -> bool {
-        let Some(entry) = self.entries.get(self.index_of(self.next)) else { return false };
+    /// Whether the next packet may go, which is of `entry`.
+    fn may_send(&self, entry: &Entry<W>) -> bool {
         let fetching = || self.outstanding(entry.first).filter(|it| it.fetches()).count();
         let is_fenced = entry.request.is_ok_and(|request| request.fence) && fetching() > 0;
         let is_too_deep = entry.fetches()

@@ -17,8 +17,9 @@ use ribs_wire::{
 
 use crate::{
     capture::Capture,
-    impairment::{Impairments, emit},
+    impairment::Impairments,
     topology::{End, Topology},
+    transit::{Transit, emit},
 };
 
 const TRAINING_TIME: Duration = Duration::from_millis(2);
@@ -54,7 +55,7 @@ struct Plug {
     /// When the last packet sent from here has left.
     idle_at: Duration,
     /// By time of arrival, then in the order sent.
-    arrivals: VecDeque<(Duration, Vec<u8>)>,
+    arrivals: VecDeque<(Duration, Transit)>,
 }
 
 /// Every cable of a fabric.
@@ -141,19 +142,20 @@ impl Wiring {
         }
     }
 
-    fn carry(&mut self, from: End, bytes: Vec<u8>, delay: Duration) {
+    /// The packet leaves when the link is free, from the time that it was `ready`.
+    fn carry(&mut self, from: End, transit: Transit, ready: Duration, delay: Duration) {
         let Some(((link, _), to)) = self.trained(from).zip(self.topology.port(from).peer) else {
             return;
         };
         // Each byte is ten bits on the wire.
         let mbps = Rate::of_link(link.width, link.speed).and_then(Rate::mbps);
-        let nanoseconds = mbps.map_or(0, |mbps| bytes.len() as u64 * 10_000 / u64::from(mbps));
-        let start = self.plug(from).idle_at.max(self.clock.now());
+        let nanoseconds = mbps.map_or(0, |mbps| transit.length() as u64 * 10_000 / u64::from(mbps));
+        let start = self.plug(from).idle_at.max(ready);
         self.plug(from).idle_at = start + Duration::from_nanos(nanoseconds);
         let arrival = self.plug(from).idle_at + LATENCY + delay;
         let arrivals = &mut self.plug(to).arrivals;
         let place = arrivals.iter().rposition(|&(time, _)| time <= arrival).map_or(0, |it| it + 1);
-        arrivals.insert(place, (arrival, bytes));
+        arrivals.insert(place, (arrival, transit));
         if place == 0 {
             self.wake(arrival, to);
         }
@@ -240,8 +242,14 @@ impl Cable {
     /// # Panics
     /// If its payload is larger than any MTU.
     pub fn send(&self, packet: &Packet<'_>) {
+        self.send_late(packet, Duration::ZERO);
+    }
+
+    /// The same for a packet that should have been sent `lateness` ago, and arrives as if it had.
+    pub fn send_late(&self, packet: &Packet<'_>, lateness: Duration) {
         let wiring = &mut *self.wiring.borrow_mut();
         let (now, node) = (wiring.clock.now(), self.end.node);
+        let ready = now.saturating_sub(lateness);
         let source = wiring.topology.nodes()[node].guid;
         let forged = wiring.forger.as_mut().and_then(|forge| forge(source, packet));
         let packet = &Packet { payload: forged.as_deref().unwrap_or(packet.payload), ..*packet };
@@ -250,29 +258,29 @@ impl Cable {
             Verdict::Delay(delay) => delay,
             Verdict::Drop => return wiring.record(&emit(packet)),
         };
-        let Some(transmissions) = wiring.impairments.apply(now, node, packet) else {
-            let bytes = emit(packet);
-            wiring.record(&bytes);
-            return wiring.carry(self.end, bytes, delay);
+        let transmissions = match wiring.impairments.apply(now, node, packet) {
+            Some(transmissions) => transmissions,
+            None if wiring.capture.is_some() => vec![(emit(packet), Duration::ZERO)],
+            None => return wiring.carry(self.end, Transit::new(packet), ready, delay),
         };
         if transmissions.is_empty() {
             wiring.record(&emit(packet));
         }
-        for (bytes, lateness) in transmissions {
+        for (bytes, held) in transmissions {
             wiring.record(&bytes);
-            wiring.carry(self.end, bytes, delay + lateness);
+            wiring.carry(self.end, bytes.into(), ready, delay + held);
         }
     }
 
-    /// Passes on a packet that the capture and the hook have seen already.
-    pub(crate) fn forward(&self, bytes: Vec<u8>) {
-        self.wiring.borrow_mut().carry(self.end, bytes, Duration::ZERO);
+    /// Passes on a packet that the capture and the hook have seen already, and that came at `arrival`.
+    pub(crate) fn forward(&self, transit: Transit, arrival: Duration) {
+        self.wiring.borrow_mut().carry(self.end, transit, arrival, Duration::ZERO);
     }
 
-    /// A packet that has arrived by now.
-    pub fn receive(&self) -> Option<Vec<u8>> {
+    /// A packet that has arrived by now, and when it did.
+    pub fn receive(&self) -> Option<(Duration, Transit)> {
         let wiring = &mut *self.wiring.borrow_mut();
         let now = wiring.clock.now();
-        wiring.plug(self.end).arrivals.pop_front_if(|(time, _)| *time <= now).map(|it| it.1)
+        wiring.plug(self.end).arrivals.pop_front_if(|(time, _)| *time <= now)
     }
 }

@@ -10,6 +10,8 @@ use ribs_wire::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::transit::emit;
+
 /// The range of a late packet's delay, as powers of two of a microsecond: 1 ms to 2 s.
 const LATENESS: std::ops::Range<u32> = 10..22;
 /// How long a packet waits to be overtaken.
@@ -145,14 +147,6 @@ impl Active {
         self.count.update(|count| count + 1);
         Some(transmissions)
     }
-}
-
-/// # Panics
-/// If the payload is larger than any MTU.
-pub(crate) fn emit(packet: &Packet<'_>) -> Vec<u8> {
-    let mut bytes = vec![0; packet.wire_length()];
-    packet.emit(&mut bytes).expect("the port has checked the payload against its MTU");
-    bytes
 }
 
 /// Changes from one to four bytes, often to the extremes.

@@ -2,7 +2,7 @@
 //!
 //! A [`Fabric`] is built from a [`Topology`]. It runs the switches, the built-in subnet manager on
 //! the first of them, and the agents of the CAs that no machine occupies. A card model holds a
-//! [`Cable`] for each of its ports. Links carry whole packets with their CRCs, at the link's rate;
+//! [`Cable`] for each of its ports. Links carry whole packets, in [`Transit`], at the link's rate;
 //! there is no flow control, and so no congestion.
 
 mod cable;
@@ -12,6 +12,7 @@ mod impairment;
 mod management_port;
 mod station;
 mod topology;
+mod transit;
 
 pub use cable::{Cable, Verdict};
 pub use fabric::Fabric;
@@ -22,3 +23,4 @@ pub use ribs_sm::{
     manager::{Broadcast, Config as ManagerConfig, Datagram},
 };
 pub use topology::{CaSpec, Node, Topology, TopologyError};
+pub use transit::Transit;

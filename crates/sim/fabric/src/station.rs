@@ -13,12 +13,12 @@ use ribs_wire::{
     directed::{self, Hop},
     lid,
     mad::{AttributeId, Class, Mad, Method},
-    packet::{MAX_PACKET, Packet},
+    packet::Packet,
     qp,
     smp::{NodeType, PortCapabilities},
 };
 
-use crate::{Cable, Node};
+use crate::{Cable, Node, Transit};
 
 /// Every width, and every speed up to QDR, so that the topology decides each link.
 const SWITCH_LIMITS: Limits =
@@ -77,8 +77,8 @@ impl Station {
     pub fn serve(&mut self, port: u8) {
         if let Some(index) = port.checked_sub(1).map(usize::from) {
             self.cables[index].sync(&mut self.agent);
-            while let Some(bytes) = self.cables[index].receive() {
-                self.arrive(port, bytes);
+            while let Some((time, transit)) = self.cables[index].receive() {
+                self.arrive(port, time, transit);
             }
         }
         let now = self.clock.now();
@@ -91,8 +91,8 @@ impl Station {
         }
     }
 
-    fn arrive(&mut self, entry: u8, bytes: Vec<u8>) {
-        let packet = self.agent.port_mut(entry).and_then(|port| port.receive(&bytes));
+    fn arrive(&mut self, entry: u8, time: Duration, transit: Transit) {
+        let packet = self.agent.port_mut(entry).and_then(|port| transit.arrive(port));
         let Some(packet) = &packet else { return };
         let dlid = packet.lrh.dlid();
         let exit = match self.agent.forwarding() {
@@ -100,7 +100,9 @@ impl Station {
                 let exits: Vec<_> =
                     tables.multicast_exits(dlid).filter(|&it| it != entry).collect();
                 for exit in exits {
-                    self.pass(entry, exit, packet).inspect(|cable| cable.forward(bytes.clone()));
+                    if let Some(cable) = self.pass(entry, exit, packet) {
+                        cable.forward(transit.clone(), time);
+                    }
                 }
                 return;
             }
@@ -113,7 +115,7 @@ impl Station {
             return self.agent.port_mut(entry).expect("a packet came by it").count_relay_error();
         };
         if let Some(cable) = self.pass(entry, exit, packet) {
-            cable.forward(bytes);
+            cable.forward(transit, time);
         }
     }
 
@@ -133,14 +135,13 @@ impl Station {
             _ => Hop::Local,
         };
         let source = Datagram { lid: packet.lrh.slid(), qp: packet.deth.source_qp(), mad };
+        let now = self.clock.now();
         if hop == Hop::Local {
             self.deliver(entry, &source);
-        } else if let Some((exit, onward)) = self.address(entry, hop, &source) {
-            let mut buffer = [0; MAX_PACKET];
-            let bytes = onward.emit(&mut buffer).expect("a MAD fits");
-            if let Some(cable) = self.exit(exit, &onward) {
-                cable.forward(bytes.into());
-            }
+        } else if let Some((exit, onward)) = self.address(entry, hop, &source)
+            && let Some(cable) = self.exit(exit, &onward)
+        {
+            cable.forward(Transit::new(&onward), now);
         }
     }
 

@@ -74,7 +74,7 @@ impl Qp {
                 ResponderConfig { min_rnr_timer: 0, depth: 1 << context.log_responder_depth() };
             let responder =
                 Responder::new(connection(context)?, config, context.next_receive_psn());
-            self.responder = Some(responder.map_err(exhausted)?);
+            self.responder = Some(responder.map_err(exhausted)?.into());
         }
         if let Some(responder) = &mut self.responder {
             responder.min_rnr_timer = context.min_rnr_timer();
@@ -90,7 +90,7 @@ impl Qp {
         } else if context.state() == QpState::RTS {
             let requester =
                 Requester::new(connection(context)?, config, context.next_send_psn(), PREFETCH);
-            self.requester = Some(requester.map_err(exhausted)?);
+            self.requester = Some(requester.map_err(exhausted)?.into());
         }
         Ok(())
     }
@@ -130,18 +130,20 @@ impl Hca {
         host: &mut dyn Host,
         port: u8,
         packet: &Packet<'_>,
+        arrival: Duration,
     ) -> Result {
         let qpn = packet.bth.dest_qp();
         let refusal = self.with_qp(qpn, |hca, qp| {
             let refusal = hca.screen(qp, port, packet);
             if refusal.is_none() {
+                qp.latest_arrival = arrival;
                 hca.accept(host, qp, packet)?;
             }
             Ok(refusal)
         })?;
         match refusal.unwrap_or(Some("there is no such QP")) {
             Some(why) => self.drop_packet(packet, why),
-            None => self.schedule(qpn, self.clock.now()),
+            None => self.schedule(qpn, arrival),
         }
         Ok(())
     }
@@ -205,6 +207,7 @@ impl Hca {
         let rate = self.ports.get(qp.port()).info().rate().and_then(Rate::mbps).unwrap_or(2_500);
         // A byte takes ten bits on the wire.
         let time_of = |bytes: usize| Duration::from_nanos(bytes as u64 * 10_000 / u64::from(rate));
+        let overdue = lateness.min(now - qp.latest_arrival);
         let mut session = Session::new(self, host, qp, None);
         for turn in 0.. {
             if turn >= BURST && time_of(sent) >= lateness {
@@ -214,13 +217,13 @@ impl Hca {
             if let Some(packet) =
                 responder.as_mut().and_then(|responder| responder.poll(buffer, &mut session))
             {
-                sent += session.hca.transmit_connected(session.qp, packet);
+                sent += session.hca.transmit_connected(session.qp, packet, overdue);
             }
             let gather = |wqe: &_, offset, data: &mut _| session.gather(wqe, offset, data);
             if let Some(packet) =
                 requester.as_mut().and_then(|requester| requester.poll(now, buffer, gather))
             {
-                sent += session.hca.transmit_connected(session.qp, packet);
+                sent += session.hca.transmit_connected(session.qp, packet, overdue);
             }
             if sent == before {
                 break;
@@ -230,7 +233,7 @@ impl Hca {
         (qp.requester, qp.responder) = (requester, responder);
 
         let has_completed = self.complete_requests(host, qp)?;
-        if let Some(failure) = qp.responder.as_ref().and_then(Responder::failure) {
+        if let Some(failure) = qp.responder.as_deref().and_then(Responder::failure) {
             match failure {
                 Failure::Receive => {}
                 Failure::InvalidRequest => {
@@ -242,8 +245,8 @@ impl Hca {
             return self.enter_error(host, qp);
         }
         if sent > 0 || has_completed {
-            self.schedule(qpn, now + time_of(sent).saturating_sub(lateness));
-        } else if let Some(deadline) = qp.requester.as_ref().and_then(Requester::deadline) {
+            self.schedule(qpn, now - lateness + time_of(sent));
+        } else if let Some(deadline) = qp.requester.as_deref().and_then(Requester::deadline) {
             self.schedule(qpn, deadline);
         }
         Ok(())
@@ -275,7 +278,9 @@ impl Hca {
     /// Returns whether any request has ended. One that fails stops its queue, or on RC the QP.
     fn complete_requests(&mut self, host: &mut dyn Host, qp: &mut Qp) -> Result<bool> {
         let mut any = false;
-        while let Some((wqe, result)) = qp.requester.as_mut().and_then(Requester::poll_completion) {
+        while let Some((wqe, result)) =
+            qp.requester.as_deref_mut().and_then(Requester::poll_completion)
+        {
             any = true;
             let Err(syndrome) = result.map_err(syndrome) else {
                 self.complete_send(host, qp, &wqe)?;
@@ -300,7 +305,7 @@ impl Hca {
     }
 
     /// Addresses and sends a packet, and returns its length.
-    fn transmit_connected(&mut self, qp: &Qp, mut packet: Packet<'_>) -> usize {
+    fn transmit_connected(&mut self, qp: &Qp, mut packet: Packet<'_>, lateness: Duration) -> usize {
         let (path, port) = (qp.context.primary_path(), qp.port());
         let slid = self.ports.slid(port, path.path_bits());
         packet.lrh = Lrh::ZERO.with_sl(path.sl()).with_dlid(path.dlid()).with_slid(slid);
@@ -308,7 +313,7 @@ impl Hca {
         packet.bth.set_migrated(true);
         packet.bth.set_pkey(self.ports.pkey(port, path.pkey_index()));
         packet.bth.set_dest_qp(qp.context.remote_qpn());
-        self.transmit(port, &packet);
+        self.transmit(port, &packet, lateness);
         packet.wire_length()
     }
 

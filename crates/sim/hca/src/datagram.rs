@@ -1,5 +1,7 @@
 //! Unreliable datagrams, on ordinary QPs and on the special ones.
 
+use std::time::Duration;
+
 use ribs_infinihost::{
     av::AddressVector,
     cq::{RECEIVE_ERROR, SEND_ERROR},
@@ -68,7 +70,7 @@ impl Hca {
             "the QP allows {limit} bytes, not {}",
             packet.payload.len()
         );
-        self.transmit(qp.port(), &packet);
+        self.transmit(qp.port(), &packet, Duration::ZERO);
         Ok(())
     }
 

@@ -44,6 +44,7 @@ use ribs_sim_base::{
     pci::{Function, Host, Violation},
 };
 use ribs_sim_fabric::Fabric;
+use rustc_hash::FxHashMap;
 
 use crate::{
     command::Commands,
@@ -86,7 +87,7 @@ struct Objects {
     eqs: EventQueues,
     cqs: BTreeMap<u32, Cq>,
     srqs: BTreeMap<u32, Srq>,
-    qps: BTreeMap<u32, Box<Qp>>,
+    qps: FxHashMap<u32, Box<Qp>>,
     /// The QPs that serve as port 1's QP0 and QP1, or 0.
     special_qps: [u32; 2],
     /// When each QP that has work to do next needs attention.

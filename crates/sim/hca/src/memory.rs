@@ -1,9 +1,6 @@
 //! Memory regions: protection and translation.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, btree_map::Entry},
-    ops::Range,
-};
+use std::{collections::hash_map::Entry, ops::Range};
 
 use ribs_infinihost::{
     PAGE_SHIFT,
@@ -11,6 +8,7 @@ use ribs_infinihost::{
     mr::{Access, MPT_SOFTWARE_OWNED, Mpt, Mtt, WriteMtt, mpt_key},
 };
 use ribs_sim_base::pci::Host;
+use rustc_hash::{FxHashMap, FxHashSet};
 use zerocopy::IntoBytes;
 
 use crate::{
@@ -37,15 +35,16 @@ impl Place {
 pub(crate) struct Memory {
     pub icm: Icm,
     /// The indices of the MPT entries that the card owns.
-    owned: BTreeSet<u32>,
-    /// What software changes in ICM under the same key goes unseen until SYNC_TPT.
-    cache: BTreeMap<u32, Cached>,
+    owned: FxHashSet<u32>,
+    /// Holds only owned entries, so a hit shows ownership. What software changes in ICM under the
+    /// same key goes unseen until SYNC_TPT.
+    cache: FxHashMap<u32, Cached>,
 }
 
 /// An MPT entry, and those of its MTT entries that have been used, by their ICM addresses.
 struct Cached {
     mpt: Mpt,
-    pages: BTreeMap<u64, Mtt>,
+    pages: FxHashMap<u64, Mtt>,
 }
 
 impl Memory {
@@ -145,17 +144,21 @@ impl Memory {
         let Place { key, pd, address } = place;
         let table = self.icm.tables.mpt;
         let index = table.index(mpt_key(key));
-        require!(self.owned.contains(&index), Work(LOCAL_PROTECTION), "no region has key {key:#x}");
         let mpt = match self.cache.get(&index) {
             Some(Cached { mpt, .. }) if mpt.key() == mpt_key(key) => *mpt,
             _ => {
+                require!(
+                    self.owned.contains(&index),
+                    Work(LOCAL_PROTECTION),
+                    "no region has key {key:#x}"
+                );
                 let mpt: Mpt = self.icm.read(host, table.address(index))?;
                 require!(
                     mpt.key() == mpt_key(key) && mpt.status() == 0,
                     Work(LOCAL_PROTECTION),
                     "key {key:#x} is stale"
                 );
-                self.cache.insert(index, Cached { mpt, pages: BTreeMap::new() });
+                self.cache.insert(index, Cached { mpt, pages: FxHashMap::default() });
                 mpt
             }
         };

@@ -220,11 +220,11 @@ impl Hca {
     }
 
     /// Sends a packet to the link, to the port itself or, if it is for a group, to both.
-    pub(crate) fn transmit(&mut self, number: u8, packet: &Packet<'_>) {
+    pub(crate) fn transmit(&mut self, number: u8, packet: &Packet<'_>, lateness: Duration) {
         let (port, dlid) = (self.ports.get(number), packet.lrh.dlid());
         let is_own = port.info().has_lid(dlid);
         if !is_own && port.transmit(packet) {
-            self.ports.cables[usize::from(number - 1)].send(packet);
+            self.ports.cables[usize::from(number - 1)].send_late(packet, lateness);
         }
         if is_own || lid::is_multicast(dlid) {
             let mut bytes = vec![0; packet.wire_length()];
@@ -245,20 +245,26 @@ impl Hca {
         }
         for (port, bytes) in std::mem::take(&mut self.hca.loopback) {
             if let Ok(packet) = Packet::parse(&bytes) {
-                self.receive(host, port, &packet)?;
+                self.receive(host, port, &packet, self.clock.now())?;
             }
         }
         for port in self.ports.numbers() {
-            while let Some(bytes) = self.ports.cables[usize::from(port - 1)].receive() {
-                if let Some(packet) = self.ports.get(port).receive(&bytes) {
-                    self.receive(host, port, &packet)?;
+            while let Some((time, transit)) = self.ports.cables[usize::from(port - 1)].receive() {
+                if let Some(packet) = transit.arrive(self.ports.get(port)) {
+                    self.receive(host, port, &packet, time)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn receive(&mut self, host: &mut dyn Host, port: u8, packet: &Packet<'_>) -> Result {
+    fn receive(
+        &mut self,
+        host: &mut dyn Host,
+        port: u8,
+        packet: &Packet<'_>,
+        arrival: Duration,
+    ) -> Result {
         let dgid =
             packet.grh.map(|grh| grh.dgid()).filter(|_| !lid::is_multicast(packet.lrh.dlid()));
         if dgid.is_some_and(|dgid| !self.ports.has_gid(port, dgid)) {
@@ -266,7 +272,7 @@ impl Hca {
             return Ok(());
         }
         match packet.bth.opcode().service() {
-            Service::RC | Service::UC => self.receive_connected(host, port, packet),
+            Service::RC | Service::UC => self.receive_connected(host, port, packet, arrival),
             _ => self.receive_datagram(host, port, packet),
         }
     }

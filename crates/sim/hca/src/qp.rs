@@ -1,6 +1,6 @@
 //! Queue pairs: their contexts and their states.
 
-use std::{fmt::Display, time::Duration};
+use std::{collections::hash_map::Entry, fmt::Display, time::Duration};
 
 use ribs_infinihost::{
     cmd::{Opcode, QpModifier},
@@ -28,10 +28,12 @@ pub(crate) struct Qp {
     pub sq: SendQueue,
     pub rq: ReceiveQueue,
     /// The halves of a connection, while each is running.
-    pub requester: Option<Requester<SendWqe>>,
-    pub responder: Option<Responder<ReceiveWqe>>,
+    pub requester: Option<Box<Requester<SendWqe>>>,
+    pub responder: Option<Box<Responder<ReceiveWqe>>>,
     /// Whether the driver has been told of a packet that arrived in RTR.
     pub established: bool,
+    /// When the latest packet arrived. What it may have caused cannot leave earlier.
+    pub latest_arrival: Duration,
     /// Whether it wants to be told when the send queue has drained.
     drained_event: bool,
     /// A CQ did not take one of its completions, or its program has garbled its queues.
@@ -139,6 +141,7 @@ impl Hca {
             requester: None,
             responder: None,
             established: false,
+            latest_arrival: Duration::ZERO,
             drained_event: false,
             is_stuck: false,
         })
@@ -258,9 +261,10 @@ impl Hca {
         work: impl FnOnce(&mut Self, &mut Qp) -> Result<T>,
     ) -> Result<Option<T>> {
         let index = self.memory.icm.tables.qp.index(qpn);
-        let found =
-            self.hca.qps.extract_if(index..=index, |_, qp| qp.context.local_qpn() == qpn).next();
-        let Some((_, mut qp)) = found else { return Ok(None) };
+        let mut qp = match self.hca.qps.entry(index) {
+            Entry::Occupied(found) if found.get().context.local_qpn() == qpn => found.remove(),
+            _ => return Ok(None),
+        };
         let result = match work(self, &mut qp) {
             Err(Error::Garbage(why)) if self.is_programs(qp.context.uar()) => {
                 self.refuse(format_args!("QP {qpn:#x} cannot go on: {why}"));
@@ -304,7 +308,7 @@ impl Hca {
         }
         match qp.context.state() {
             QpState::ERROR | QpState::SQ_ERROR => self.flush_sends(host, qp)?,
-            QpState::SQ_DRAINING if qp.requester.as_ref().is_none_or(Requester::is_drained) => {
+            QpState::SQ_DRAINING if qp.requester.as_deref().is_none_or(Requester::is_drained) => {
                 qp.context.set_state(QpState::SQ_DRAINED);
                 if qp.drained_event {
                     self.report_about(host, EventType::SQ_DRAINED, qpn)?;

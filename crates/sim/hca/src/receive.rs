@@ -10,7 +10,6 @@ use ribs_infinihost::{
     wqe::{DataSegment, END_OF_LIST, NextSegment, UNIT},
 };
 use ribs_sim_base::pci::Host;
-use ribs_transport::Responder;
 use ribs_wire::packet::Packet;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -129,7 +128,7 @@ impl Hca {
 
     /// Flushes what has been posted so far. Nothing tells the card of what is posted later.
     pub(crate) fn flush_receives(&mut self, host: &mut dyn Host, qp: &mut Qp) -> Result {
-        if let Some(wqe) = qp.responder.take().and_then(Responder::into_receive) {
+        if let Some(wqe) = qp.responder.take().and_then(|it| it.into_receive()) {
             self.fail_wqe(host, qp, RECEIVE_ERROR, wqe.address, Syndrome::FLUSHED)?;
         }
         let ReceiveQueue::Own { ring, consumed } = qp.rq else { return Ok(()) };

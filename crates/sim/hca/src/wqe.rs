@@ -98,12 +98,12 @@ impl Ring {
 
 enum Buffer {
     Inline(Vec<u8>),
-    Memory(Place, u64),
+    Memory(Place),
 }
 
-/// A WQE's gather or scatter list.
+/// A WQE's gather or scatter list: each buffer, and where in the message it lies.
 #[derive(Default)]
-pub(crate) struct Buffers(Vec<Buffer>);
+pub(crate) struct Buffers(Vec<(Range<u64>, Buffer)>);
 
 impl Buffers {
     pub fn push(&mut self, segment: DataSegment, pd: u32) {
@@ -112,18 +112,20 @@ impl Buffers {
             0 => 1 << 31,
             length => length.into(),
         };
-        self.0.push(Buffer::Memory(
-            Place { key: segment.lkey(), pd, address: segment.address() },
-            length,
-        ));
+        let place = Place { key: segment.lkey(), pd, address: segment.address() };
+        self.append(length, Buffer::Memory(place));
     }
 
     pub fn push_inline(&mut self, data: &[u8]) {
-        self.0.push(Buffer::Inline(data.to_vec()));
+        self.append(data.len() as u64, Buffer::Inline(data.to_vec()));
+    }
+
+    fn append(&mut self, length: u64, buffer: Buffer) {
+        self.0.push((self.length()..self.length() + length, buffer));
     }
 
     pub fn length(&self) -> u64 {
-        self.0.iter().map(Buffer::length).sum()
+        self.0.last().map_or(0, |(range, _)| range.end)
     }
 
     pub fn read(
@@ -134,7 +136,7 @@ impl Buffers {
         bytes: &mut [u8],
     ) -> Result {
         self.walk(offset, bytes.len(), |buffer, start, part| match buffer {
-            Buffer::Memory(place, _) => {
+            Buffer::Memory(place) => {
                 memory.read_bytes(host, place.offset(start), Access::LOCAL_READ, &mut bytes[part])
             }
             Buffer::Inline(data) => {
@@ -152,7 +154,7 @@ impl Buffers {
         bytes: &[u8],
     ) -> Result {
         self.walk(offset, bytes.len(), |buffer, start, part| match buffer {
-            Buffer::Memory(place, _) => {
+            Buffer::Memory(place) => {
                 memory.write(host, place.offset(start), Access::LOCAL_WRITE, &bytes[part])
             }
             Buffer::Inline(_) => {
@@ -165,30 +167,23 @@ impl Buffers {
     /// the access that it takes.
     fn walk(
         &self,
-        mut offset: u64,
+        offset: u64,
         length: usize,
         mut transfer: impl FnMut(&Buffer, u64, Range<usize>) -> Result,
     ) -> Result {
         let (end, room) = (offset + length as u64, self.length());
         require!(end <= room, Work(LOCAL_LENGTH), "{end} bytes do not fit in buffers of {room}");
-        let mut done = 0;
-        for buffer in &self.0 {
-            let part = buffer.length().saturating_sub(offset).min((length - done) as u64) as usize;
-            if part > 0 {
-                transfer(buffer, offset, done..done + part)?;
+        let rest = &self.0[self.0.partition_point(|(range, _)| range.end <= offset)..];
+        for (range, buffer) in rest.iter().take_while(|(range, _)| range.start < end) {
+            let (from, to) = (range.start.max(offset), range.end.min(end));
+            if from < to {
+                transfer(
+                    buffer,
+                    from - range.start,
+                    (from - offset) as usize..(to - offset) as usize,
+                )?;
             }
-            done += part;
-            offset = offset.saturating_sub(buffer.length());
         }
         Ok(())
-    }
-}
-
-impl Buffer {
-    fn length(&self) -> u64 {
-        match self {
-            Self::Inline(data) => data.len() as u64,
-            Self::Memory(_, length) => *length,
-        }
     }
 }

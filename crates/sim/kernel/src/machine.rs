@@ -170,6 +170,11 @@ impl Machine {
         self.enter(Kernel::run)
     }
 
+    /// Does only the devices' work, and tells whether any was due. Their interrupts stay pending.
+    pub fn advance_devices(&self) -> Result<bool, Stop> {
+        self.enter(Kernel::advance_devices)
+    }
+
     pub fn statistics(&self) -> Statistics {
         self.kernel.statistics.borrow().clone()
     }

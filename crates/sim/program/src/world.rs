@@ -1,6 +1,7 @@
 //! Machines and a fabric under one clock.
 
 use std::{
+    mem,
     net::IpAddr,
     ops::{Index, IndexMut},
     time::Duration,
@@ -21,6 +22,8 @@ use crate::ip::Stack;
 
 /// The virtual time that [`World::finish`] allows. A firmware command alone may take a minute.
 const TASK_LIMIT: Duration = Duration::from_secs(600);
+/// How far [`World::advance_late`] may move the clock for CPUs that are busy.
+const MOMENT: Duration = Duration::from_micros(100);
 
 /// What holds for the whole of a [`World`].
 #[derive(Clone, Debug)]
@@ -280,6 +283,27 @@ impl World {
             stack.advance(self.clock.now(), adapter.as_ref());
         }
         Ok(())
+    }
+
+    /// Does work that may be long overdue, in as few interrupts as can be: the fabric and the cards
+    /// do all of theirs before any CPU sees it. Then the CPUs have a moment to finish theirs, which
+    /// may move the clock past other work.
+    pub(crate) fn advance_late(&mut self) -> Result<()> {
+        let mut has_worked = true;
+        while mem::take(&mut has_worked) {
+            self.fabric.advance();
+            for machine in &self.machines {
+                has_worked |= machine.advance_devices()?;
+            }
+        }
+        let end = self.clock.now() + MOMENT;
+        loop {
+            self.advance()?;
+            match self.machines.iter().filter_map(Machine::stall_end).min() {
+                Some(time) if time <= end => self.clock.advance_to(time),
+                _ => return Ok(()),
+            }
+        }
     }
 
     pub(crate) fn deadline(&self) -> Option<Duration> {

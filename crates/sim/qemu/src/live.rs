@@ -35,6 +35,11 @@ pub trait Surroundings {
     /// Does the work that is due.
     fn advance(&mut self) -> Result<()>;
 
+    /// How late that work may be done, in virtual time, so that more of it is done at once.
+    fn slack(&self) -> Duration {
+        Duration::ZERO
+    }
+
     /// Descriptors by which the host gives it work.
     fn inputs(&self) -> Vec<BorrowedFd<'_>> {
         Vec::new()
@@ -120,8 +125,9 @@ impl<S: Surroundings> Live<S> {
             let sleep =
                 self.deadline().map_or(LONGEST_SLEEP, |deadline| deadline.saturating_sub(now()));
             let readable = self.poll(sleep.min(LONGEST_SLEEP))?;
-            // Read once: catching up takes real time, and the clock must pass no work that is due.
-            let time = now();
+            // Read once: catching up takes real time, and the clock must pass no work that is due
+            // by more than its slack. What has slack waits for the inputs, to be done with theirs.
+            let time = now().saturating_sub(self.surroundings.slack());
             self.catch_up(time)?;
             self.clock.advance_to(time);
             let (controls, others) = readable.split_at(self.guests.len());
@@ -155,12 +161,15 @@ impl<S: Surroundings> Live<S> {
         self.vms().filter_map(Vm::deadline).chain(self.surroundings.deadline()).min()
     }
 
-    /// Does the work that is due by `time`, in order, so that a late start causes no timeout.
+    /// Does the work that is due by `time`, in order, so that a late start causes no timeout that is
+    /// longer than the slack.
     fn catch_up(&mut self, time: Duration) -> Result<()> {
         while let Some(deadline) =
             self.deadline().filter(|&deadline| deadline <= time.max(self.clock.now()))
         {
-            self.clock.advance_to(deadline);
+            if deadline > self.clock.now() {
+                self.clock.advance_to(time.min(deadline + self.surroundings.slack()));
+            }
             let now = self.clock.now();
             let is_due =
                 |deadline: Option<Duration>| deadline.is_some_and(|deadline| deadline <= now);
@@ -218,6 +227,9 @@ mod tests {
         fabric: Fabric,
         clock: Clock,
         due: Duration,
+        slack: Duration,
+        /// How late it has been at most.
+        lateness: Duration,
     }
 
     impl Surroundings for Laggard {
@@ -229,20 +241,40 @@ mod tests {
             Some(self.due)
         }
 
+        fn slack(&self) -> Duration {
+            self.slack
+        }
+
         fn advance(&mut self) -> Result<()> {
-            assert_eq!(self.clock.now(), self.due);
+            self.lateness = self.lateness.max(self.clock.now() - self.due);
             thread::sleep(2 * STEP);
             self.due += STEP;
             Ok(())
         }
     }
 
-    #[test]
-    fn work_is_done_at_its_own_time_however_slow_the_host_is() {
+    fn lateness(slack: Duration) -> Duration {
         let (clock, topology) = (Clock::default(), Topology::one_switch(&[]).unwrap());
         let fabric = Fabric::new(&clock, &Trace::new(&clock), &topology, None);
-        let laggard = Laggard { fabric, clock: clock.clone(), due: Duration::ZERO };
+        let laggard = Laggard {
+            fabric,
+            clock: clock.clone(),
+            due: Duration::ZERO,
+            slack,
+            lateness: Duration::ZERO,
+        };
         let mut live = Live::new(&clock, laggard, Vec::new());
         assert!(live.run_until(Duration::MAX, |live| live.surroundings.due > 20 * STEP).unwrap());
+        live.surroundings.lateness
+    }
+
+    #[test]
+    fn work_is_done_at_its_own_time_however_slow_the_host_is() {
+        assert_eq!(lateness(Duration::ZERO), Duration::ZERO);
+    }
+
+    #[test]
+    fn work_that_has_slack_is_late_by_that_and_no_more() {
+        assert_eq!(lateness(2 * STEP), 2 * STEP);
     }
 }

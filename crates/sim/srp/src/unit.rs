@@ -101,8 +101,8 @@ impl IoUnit {
         let now = self.clock.now();
         for (index, port) in (0..self.cables.len()).zip(1..) {
             self.cables[index].sync(&mut self.agent);
-            while let Some(bytes) = self.cables[index].receive() {
-                if let Some(packet) = self.agent.port_mut(port).and_then(|it| it.receive(&bytes)) {
+            while let Some((_, transit)) = self.cables[index].receive() {
+                if let Some(packet) = self.agent.port_mut(port).and_then(|it| transit.arrive(it)) {
                     self.arrive(port, &packet);
                 }
             }

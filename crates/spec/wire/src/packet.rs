@@ -73,9 +73,7 @@ impl<'a> Packet<'a> {
             _ => return Err(PacketError::Unsupported),
         };
         packet.bth = take(&mut rest)?;
-        if packet.lrh.version() != 0 || packet.bth.version() != 0 {
-            return Err(PacketError::Unsupported);
-        }
+        packet.check_versions()?;
         if u32::from_le_bytes(*icrc) != packet.icrc(rest) {
             return Err(PacketError::Icrc);
         }
@@ -120,7 +118,10 @@ impl<'a> Packet<'a> {
 
     /// How many bytes [`Self::emit`] writes.
     pub fn wire_length(&self) -> usize {
-        let extensions: usize = { *self }.extensions().map(|header| header.len()).sum();
+        let extensions: usize = match self.bth.opcode().extensions().is_empty() {
+            true => 0,
+            false => { *self }.extensions().map(|header| header.len()).sum(),
+        };
         let headers = Lrh::SIZE + self.grh.map_or(0, |_| Grh::SIZE) + Bth::SIZE + extensions;
         headers + self.payload.len().next_multiple_of(4) + ICRC_SIZE + VCRC_SIZE
     }
@@ -150,6 +151,34 @@ impl<'a> Packet<'a> {
         Ok(bytes)
     }
 
+    /// What [`Self::parse`] gives for the bytes that [`Self::emit`] writes, at the cost of neither.
+    pub fn round_trip(&self) -> Result<Self, PacketError> {
+        if self.payload.len() > MAX_PAYLOAD {
+            return Err(PacketError::TooLarge);
+        }
+        let mut packet = self.completed(self.wire_length() - VCRC_SIZE);
+        packet.check_versions()?;
+        let present = packet.bth.opcode().extensions();
+        for (flag, header) in packet.all_extensions() {
+            if !present.contains(flag) {
+                header.fill(0);
+            }
+        }
+        Ok(packet)
+    }
+
+    /// The same headers before another payload, which need not live as long.
+    pub fn with_payload<'b>(&self, payload: &'b [u8]) -> Packet<'b> {
+        let Self { lrh, grh, bth, deth, reth, atomic_eth, aeth, atomic_ack_eth, immediate, .. } =
+            *self;
+        Packet { lrh, grh, bth, deth, reth, atomic_eth, aeth, atomic_ack_eth, immediate, payload }
+    }
+
+    fn check_versions(&self) -> Result<(), PacketError> {
+        let is_known = self.lrh.version() == 0 && self.bth.version() == 0;
+        is_known.then_some(()).ok_or(PacketError::Unsupported)
+    }
+
     /// With the fields that follow from the rest, given the length through the ICRC.
     fn completed(mut self, length: usize) -> Self {
         self.lrh.set_packet_length((length / 4) as u16);
@@ -166,6 +195,11 @@ impl<'a> Packet<'a> {
     /// The headers that the opcode calls for, in order.
     fn extensions(&mut self) -> impl Iterator<Item = &mut [u8]> {
         let present = self.bth.opcode().extensions();
+        let all = self.all_extensions().into_iter();
+        all.filter_map(move |(flag, header)| present.contains(flag).then_some(header))
+    }
+
+    fn all_extensions(&mut self) -> [(Extensions, &mut [u8]); 6] {
         [
             (Extensions::DETH, self.deth.as_mut_bytes()),
             (Extensions::RETH, self.reth.as_mut_bytes()),
@@ -174,8 +208,6 @@ impl<'a> Packet<'a> {
             (Extensions::ATOMIC_ACK_ETH, self.atomic_ack_eth.as_mut_bytes()),
             (Extensions::IMMEDIATE, self.immediate.as_mut_bytes()),
         ]
-        .into_iter()
-        .filter_map(move |(flag, header)| present.contains(flag).then_some(header))
     }
 
     /// Whatever a switch or a router may change on the way counts as ones (7.8.1).
@@ -244,6 +276,30 @@ mod tests {
                 let packet = Packet::parse(bytes).unwrap();
                 assert_eq!(packet.payload, payload);
                 assert_eq!(packet.immediate.0 == [2; 4], Opcode(opcode).has_immediate());
+            }
+        }
+    }
+
+    #[test]
+    fn a_round_trip_gives_what_the_wire_would() {
+        let (mut buffer, payload) = ([0; 2 * MAX_PACKET], [7; MAX_PAYLOAD + 1]);
+        for opcode in 0..=255 {
+            for (case, length) in
+                (0..16).zip([0, 1, 6, MAX_PAYLOAD, MAX_PAYLOAD + 1].iter().cycle())
+            {
+                let packet = Packet {
+                    lrh: Lrh([0xff; _]).with_version(case >> 3),
+                    grh: (case & 2 != 0).then_some(Grh([0xff; _])),
+                    bth: Bth([0xff; _])
+                        .with_opcode(Opcode(opcode))
+                        .with_version(case >> 2 & case & 1),
+                    deth: Deth([3; _]),
+                    atomic_eth: AtomicEth([4; _]),
+                    aeth: Aeth([5; _]),
+                    atomic_ack_eth: AtomicAckEth([6; _]),
+                    ..sample(opcode, false, &payload[..*length])
+                };
+                assert_eq!(packet.round_trip(), packet.emit(&mut buffer).and_then(Packet::parse));
             }
         }
     }

@@ -5,3 +5,4 @@ mod impairments;
 mod properties;
 mod rig;
 mod sweeps;
+mod timing;

@@ -29,7 +29,7 @@ pub fn cas(count: usize) -> Vec<CaSpec> {
 pub struct Host {
     pub guid: Guid,
     pub agent: Agent,
-    cable: Cable,
+    pub cable: Cable,
     mads: Vec<Mad>,
     pub payloads: Vec<Vec<u8>>,
     /// The `SubnSet`s that it has served.
@@ -78,8 +78,8 @@ impl Host {
 
     fn serve(&mut self, now: Duration) {
         self.cable.sync(&mut self.agent);
-        while let Some(bytes) = self.cable.receive() {
-            let Some(packet) = self.agent.port_mut(1).unwrap().receive(&bytes) else { continue };
+        while let Some((_, transit)) = self.cable.receive() {
+            let Some(packet) = transit.arrive(self.agent.port_mut(1).unwrap()) else { continue };
             let Some(&(mut mad)) = packet.mad() else {
                 self.payloads.push(packet.payload.to_vec());
                 continue;

@@ -87,6 +87,12 @@ struct Transfer {
     origin: Origin,
 }
 
+impl Transfer {
+    fn mdls(&self) -> impl Iterator<Item = *mut MDL> {
+        self.pieces.chunk_by(|a, b| a.mdl == b.mdl).map(|pieces| pieces[0].mdl)
+    }
+}
+
 /// The part of a buffer that is in one page.
 struct Piece {
     mdl: *mut MDL,
@@ -200,21 +206,21 @@ impl Kernel {
 
     fn pin_transfer(&self, transfer: &Transfer) {
         self.pin(transfer.list.addr(), "a scatter/gather list that has not been put");
-        for piece in &transfer.pieces {
+        for mdl in transfer.mdls() {
             if !transfer.request.to_device {
-                self.require_locked_for_writing(piece.mdl);
+                self.require_locked_for_writing(mdl);
             }
-            self.pin(piece.mdl.addr(), "the description of a DMA transfer");
+            self.pin(mdl.addr(), "the description of a DMA transfer");
+        }
+        for piece in &transfer.pieces {
             self.pin(piece.memory.addr(), "memory that is mapped for DMA");
         }
     }
 
     fn end_transfer(&self, transfer: Transfer) {
         self.unpin(transfer.list.addr());
-        for piece in transfer.pieces {
-            self.unpin(piece.mdl.addr());
-            self.unpin(piece.memory.addr());
-        }
+        transfer.mdls().for_each(|mdl| self.unpin(mdl.addr()));
+        transfer.pieces.iter().for_each(|piece| self.unpin(piece.memory.addr()));
         if transfer.request.buffer.is_none() {
             self.free(LIST, transfer.list);
         }

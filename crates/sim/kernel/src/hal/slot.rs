@@ -283,14 +283,18 @@ impl Kernel {
         self.hal.slots.borrow().iter().filter_map(|slot| slot.function.borrow().deadline()).min()
     }
 
-    pub(crate) fn advance_devices(&self) {
+    /// Tells whether any had work.
+    pub(crate) fn advance_devices(&self) -> bool {
+        let mut has_worked = false;
         for slot in self.hal.slots.borrow().iter() {
             let mut function = slot.function.borrow_mut();
             if function.deadline().is_some_and(|deadline| deadline <= self.now()) {
                 self.check_device(slot, function.advance(&mut Bus { k: self, slot }));
+                has_worked = true;
             }
             self.sample_line(slot);
         }
+        has_worked
     }
 
     fn check_device(&self, slot: &Slot, result: Result<(), Violation>) {

@@ -69,6 +69,12 @@ impl Kernel {
     /// Where the running driver has called the kernel.
     pub(crate) fn origin(&self) -> Origin {
         let Some(thread) = self.running() else { return Origin::default() };
+        let origin = thread.origin.take().unwrap_or_else(|| self.snapshot(thread));
+        thread.origin.set(Some(origin.clone()));
+        origin
+    }
+
+    fn snapshot(&self, thread: &Thread) -> Origin {
         let (rsp, routine, site) = match thread.frames.borrow()[..] {
             [.., Frame::Call { rsp, .. }, Frame::Export { name, site }] => (rsp, Some(name), site),
             [.., Frame::Call { rsp, .. }, Frame::Trap(site)] => (rsp, None, site),

@@ -6,10 +6,14 @@
 
 use std::{ptr, slice};
 
+use super::Block;
 use crate::{Kernel, abi::*};
 
 /// Windows maps nothing below this.
 const LOWEST_ADDRESS: usize = 0x1_0000;
+/// Frames are copied so many bytes at a time. For more, the C library uses `rep movsb`, which on some
+/// AMD processors is 15 times slower if the two addresses lie at almost the same offset in a page.
+pub(crate) const COPY_STEP: usize = 2048;
 
 impl Kernel {
     /// Stops the machine unless the kernel may touch `length` bytes at `address` now.
@@ -21,7 +25,22 @@ impl Kernel {
             let rule = format!("the kernel was given the null pointer {address:#x}");
             self.bug_check(PAGE_FAULT_IN_NONPAGED_AREA, rule);
         }
-        let Some(block) = self.mm.arena.borrow().find(address) else { return };
+        let is_plain = |block: &&Block| {
+            let range = block.range();
+            !block.freed
+                && !block.paged
+                && range.contains(&address)
+                && length <= range.end - address
+        };
+        let doubtful = self.mm.arena.borrow().find(address).filter(|it| !is_plain(it)).copied();
+        if let Some(block) = doubtful {
+            self.examine(block, address, length);
+        }
+    }
+
+    /// The rest of a probe, for an access to `block` that may be wrong.
+    #[cold]
+    fn examine(&self, block: Block, address: usize, length: usize) {
         if block.freed {
             self.cite_block(&block);
             let rule = format!("the kernel was given {block} that was freed");
@@ -108,7 +127,12 @@ impl Kernel {
     }
 
     pub(crate) fn write_bytes(&self, pointer: *mut u8, bytes: &[u8]) {
-        self.copy(pointer, bytes.as_ptr(), bytes.len());
+        self.probe(bytes.as_ptr().addr(), bytes.len());
+        self.probe(pointer.addr(), bytes.len());
+        for (index, part) in bytes.chunks(COPY_STEP).enumerate() {
+            // SAFETY: see the module's description.
+            unsafe { ptr::copy(part.as_ptr(), pointer.add(index * COPY_STEP), part.len()) }
+        }
     }
 
     pub(crate) fn read_unicode(&self, string: *const UNICODE_STRING) -> String {

@@ -8,14 +8,10 @@
 //! Verifier's special pool. They are sealed when it is freed, so that even a read faults.
 //! On request such a block also ends at a fence: a page that is sealed from the start.
 
-use std::{
-    cell::Cell,
-    collections::{BTreeMap, VecDeque},
-    ops::Range,
-    slice,
-};
+use std::{cell::Cell, collections::VecDeque, ops::Range, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
+use rustc_hash::FxHashMap;
 
 use super::{POOL, protect};
 use crate::{ImageId, abi::PAGE_SIZE, loader::Origin};
@@ -30,7 +26,6 @@ const SEALED: usize = 4096;
 const SEALED_BYTES: usize = 64 << 20;
 /// How many live blocks have a fence, which takes two mappings as well.
 const FENCES: usize = 4096;
-const RECENT: usize = 4;
 
 pub(super) const FRESH: u8 = 0xcd;
 const FREED: u8 = 0xdd;
@@ -76,6 +71,7 @@ impl Block {
 }
 
 struct Slot {
+    start: usize,
     size: usize,
     block: Block,
     /// Where it was allocated, or freed.
@@ -86,17 +82,20 @@ struct Slot {
 pub(super) struct Arena {
     memory: MmapRaw,
     used: usize,
-    /// By start address.
-    slots: BTreeMap<usize, Slot>,
-    /// The start addresses of freed slots, oldest first, by size.
-    quarantine: BTreeMap<usize, VecDeque<usize>>,
-    /// The start addresses of sealed slots, oldest first. Their quarantine follows.
+    /// In the order of their addresses. No slot is ever removed, so an index names one.
+    slots: Vec<Slot>,
+    /// Their starts once more, which are quicker to search apart.
+    starts: Vec<usize>,
+    /// For each page in use, the slots that are in it. Slots smaller than a page share one.
+    pages: Vec<Range<u32>>,
+    /// Freed slots, oldest first, by size.
+    quarantine: FxHashMap<usize, VecDeque<usize>>,
+    /// Sealed slots, oldest first. Their quarantine follows.
     sealed: VecDeque<usize>,
     sealed_bytes: usize,
     fences: usize,
-    /// Live blocks that were looked up lately, as the same few are again and again.
-    recent: [Cell<Option<Block>>; RECENT],
-    turn: Cell<usize>,
+    /// The slot that was located last, as the same is again and again.
+    recent: Cell<usize>,
 }
 
 impl Default for Arena {
@@ -105,32 +104,33 @@ impl Default for Arena {
         let memory: MmapRaw = memory.expect("out of address space").into();
         // Far fewer faults, where Linux grants it.
         let _ = memory.advise(memmap2::Advice::HugePage);
-        let (slots, quarantine, sealed, recent, turn) = Default::default();
+        let (slots, starts, pages, quarantine, sealed) = Default::default();
         Self {
             memory,
             used: 0,
             slots,
+            starts,
+            pages,
             quarantine,
             sealed,
             sealed_bytes: 0,
             fences: 0,
-            recent,
-            turn,
+            recent: Cell::new(0),
         }
     }
 }
 
 impl Arena {
     /// Places `block`, aligned to `align` and where possible no further, or else as near to its
-    /// fence as that allows, and fills it. As on Windows, a block smaller than a page does not cross
-    /// one, and any other starts one.
+    /// fence as that allows, and fills it unless the caller will. As on Windows, a block smaller than
+    /// a page does not cross one, and any other starts one.
     ///
     /// Gives `None` if memory has run out, and fails with a block that was written after its free.
     pub fn allocate(
         &mut self,
         block: Block,
         align: usize,
-        fill: u8,
+        fill: Option<u8>,
         origin: Origin,
     ) -> Result<Option<usize>, Block> {
         if block.size > CAPACITY {
@@ -148,30 +148,55 @@ impl Arena {
         };
         let freed = self.quarantine.entry(size).or_default();
         let held_back = freed.len().saturating_sub(1) * size;
-        let start = if let Some(start) = freed.pop_front_if(|_| held_back >= QUARANTINE) {
-            let old = self.slots[&start].block;
+        let index = if let Some(index) = freed.pop_front_if(|_| held_back >= QUARANTINE) {
+            let old = self.slots[index].block;
             if !self.holds(old.range(), FREED) {
                 return Err(old);
             }
-            start
+            index
         } else {
-            let offset = self.used.next_multiple_of(size.min(PAGE_SIZE));
-            if offset + size > CAPACITY {
-                return Ok(None);
-            }
-            self.used = offset + size;
-            self.memory.as_mut_ptr().expose_provenance() + offset
+            let Some(index) = self.add_slot(size, block) else { return Ok(None) };
+            index
         };
+        let start = self.slots[index].start;
+        self.recent.set(index);
         let block = Block { address: start + lead, fenced, ..block };
-        self.fill(block.range(), fill);
+        fill.inspect(|&fill| self.fill(block.range(), fill));
         guards(start, &block).into_iter().for_each(|guard| self.fill(guard, GUARD));
-        self.slots.insert(start, Slot { size, block, origin, is_sealed: false });
+        self.slots[index] = Slot { start, size, block, origin, is_sealed: false };
         if fenced {
             let end = start + size - self.memory.as_ptr().addr();
             protect(&self.memory, end - PAGE_SIZE..end, libc::PROT_NONE);
             self.fences += 1;
         }
-        Ok(Some(self.remember(block).address))
+        Ok(Some(block.address))
+    }
+
+    /// Takes a slot from the memory that has never been used, if that is enough.
+    fn add_slot(&mut self, size: usize, block: Block) -> Option<usize> {
+        let offset = self.used.next_multiple_of(size.min(PAGE_SIZE));
+        self.used = Some(offset + size).filter(|&end| end <= CAPACITY)?;
+        let index = self.slots.len() as u32;
+        self.pages.resize(self.used.div_ceil(PAGE_SIZE), index..index);
+        self.pages[offset / PAGE_SIZE..].iter_mut().for_each(|slots| slots.end = index + 1);
+        let start = self.memory.as_mut_ptr().expose_provenance() + offset;
+        self.starts.push(start);
+        self.slots.push(Slot { start, size, block, origin: Origin::default(), is_sealed: false });
+        Some(index as usize)
+    }
+
+    /// The index of the slot that `address` is in.
+    fn locate(&self, address: usize) -> Option<usize> {
+        let holds = |slot: &Slot| address.wrapping_sub(slot.start) < slot.size;
+        if self.slots.get(self.recent.get()).is_some_and(holds) {
+            return Some(self.recent.get());
+        }
+        let page = address.wrapping_sub(self.memory.as_ptr().addr()) / PAGE_SIZE;
+        let &Range { start: first, end } = self.pages.get(page)?;
+        let starts = &self.starts[first as usize..end as usize];
+        let index = first as usize + starts.partition_point(|&it| it <= address).checked_sub(1)?;
+        self.recent.set(index);
+        holds(&self.slots[index]).then_some(index)
     }
 
     pub fn range(&self) -> Range<usize> {
@@ -180,29 +205,27 @@ impl Arena {
 
     /// Whether the bytes beside a live block are as they were left.
     pub fn is_intact(&self, block: &Block) -> bool {
-        let (&start, _) = self.slots.range(..=block.address).next_back().expect("it is live");
+        let start = self.slots[self.locate(block.address).expect("it is live")].start;
         guards(start, block).into_iter().all(|guard| self.holds(guard, GUARD))
     }
 
     pub fn free(&mut self, address: usize, origin: Origin) {
-        let (&start, slot) = self.slots.range_mut(..=address).next_back().expect("it is live");
+        let index = self.locate(address).expect("it is live");
+        let slot = &mut self.slots[index];
         (slot.block.freed, slot.origin, slot.is_sealed) = (true, origin, slot.block.is_special());
         let Slot { size, block, .. } = *slot;
-        self.recent
-            .iter_mut()
-            .for_each(|it| _ = it.get_mut().take_if(|it| it.address == block.address));
         self.fill(block.range(), FREED);
         self.fences -= usize::from(block.fenced);
         if !block.is_special() {
-            return self.hold_back(start);
+            return self.hold_back(index);
         }
-        self.protect(start, libc::PROT_NONE);
-        self.sealed.push_back(start);
+        self.protect(index, libc::PROT_NONE);
+        self.sealed.push_back(index);
         self.sealed_bytes += size;
         while (self.sealed.len() > SEALED || self.sealed_bytes > SEALED_BYTES)
             && let Some(oldest) = self.sealed.pop_front()
         {
-            let slot = self.slots.get_mut(&oldest).expect("slots are never removed");
+            let slot = &mut self.slots[oldest];
             slot.is_sealed = false;
             self.sealed_bytes -= slot.size;
             self.protect(oldest, libc::PROT_READ | libc::PROT_WRITE);
@@ -211,46 +234,31 @@ impl Arena {
     }
 
     pub fn origin(&self, block: &Block) -> Origin {
-        let slot = self.slots.range(..=block.address).next_back();
-        slot.map(|(_, slot)| slot.origin.clone()).unwrap_or_default()
+        self.locate(block.address).map(|index| self.slots[index].origin.clone()).unwrap_or_default()
     }
 
-    fn hold_back(&mut self, start: usize) {
-        self.quarantine.entry(self.slots[&start].size).or_default().push_back(start);
+    fn hold_back(&mut self, index: usize) {
+        self.quarantine.entry(self.slots[index].size).or_default().push_back(index);
     }
 
-    fn protect(&self, start: usize, protection: i32) {
+    fn protect(&self, index: usize, protection: i32) {
+        let Slot { start, size, .. } = self.slots[index];
         let offset = start - self.memory.as_ptr().addr();
-        protect(&self.memory, offset..offset + self.slots[&start].size, protection);
+        protect(&self.memory, offset..offset + size, protection);
     }
 
     /// The block, live or freed, that `address` is in or beside.
-    pub fn find(&self, address: usize) -> Option<Block> {
-        if address.wrapping_sub(self.memory.as_ptr().addr()) >= self.used {
-            return None;
-        }
-        let mut recent = self.recent.iter().filter_map(Cell::get);
-        recent.find(|block| block.range().contains(&address)).or_else(|| {
-            let (start, slot) = self.slots.range(..=address).next_back()?;
-            (address < start + slot.size).then(|| self.remember(slot.block))
-        })
-    }
-
-    fn remember(&self, block: Block) -> Block {
-        if !block.freed {
-            self.turn.update(|turn| (turn + 1) % RECENT);
-            self.recent[self.turn.get()].set(Some(block));
-        }
-        block
+    pub fn find(&self, address: usize) -> Option<&Block> {
+        self.locate(address).map(|index| &self.slots[index].block)
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = &Block> {
-        self.slots.values().map(|slot| &slot.block)
+        self.slots.iter().map(|slot| &slot.block)
     }
 
     /// A block of `owner`'s that has changed since it was freed.
     pub fn written_after_free(&self, owner: ImageId) -> Option<Block> {
-        let open = self.slots.values().filter(|slot| !slot.is_sealed).map(|slot| slot.block);
+        let open = self.slots.iter().filter(|slot| !slot.is_sealed).map(|slot| slot.block);
         open.filter(|block| block.owner == owner && block.freed)
             .find(|block| !self.holds(block.range(), FREED))
     }

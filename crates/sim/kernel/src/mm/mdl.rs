@@ -75,7 +75,7 @@ impl Kernel {
     fn frame(&self, address: usize) -> u64 {
         let mut frames = self.mm.frames.borrow_mut();
         let next = FIRST_FRAME + 2 * frames.len() as u64;
-        *frames.entry(address / PAGE_SIZE).or_insert(next)
+        *frames.get_or_insert((address / PAGE_SIZE) as u64, next)
     }
 
     fn new_mdl(&self, address: *mut u8, length: u32, owner: ImageId) -> *mut MDL {

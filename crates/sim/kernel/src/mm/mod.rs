@@ -3,6 +3,8 @@
 mod access;
 mod arena;
 mod mdl;
+mod page_map;
+mod pins;
 mod pool;
 mod shared;
 mod space;
@@ -12,9 +14,11 @@ mod user;
 
 use std::{cell::RefCell, collections::BTreeMap, io, ops::Range};
 
+pub(crate) use access::COPY_STEP;
 pub(crate) use arena::{Block, poison};
 pub(crate) use mdl::*;
 use memmap2::MmapRaw;
+pub(crate) use page_map::PageMap;
 pub(crate) use pool::*;
 
 use crate::{Export, Process, abi::PAGE_SIZE};
@@ -24,10 +28,9 @@ pub(crate) const EXPORTS: &[&[Export]] = &[mdl::EXPORTS, pool::EXPORTS, space::E
 #[derive(Default)]
 pub(crate) struct State {
     arena: RefCell<arena::Arena>,
-    /// What the kernel is using, by address, with the bug check for freeing it.
-    pins: RefCell<BTreeMap<usize, Vec<(&'static str, u32)>>>,
+    pins: RefCell<pins::Pins>,
     /// Page frame numbers, by virtual page number.
-    frames: RefCell<BTreeMap<usize, u64>>,
+    frames: RefCell<PageMap<u64>>,
     /// The images whose blocks get fences.
     fenced: RefCell<Vec<String>>,
     spaces: RefCell<BTreeMap<Process, space::Space>>,

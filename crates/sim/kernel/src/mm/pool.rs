@@ -51,17 +51,24 @@ impl Kernel {
     /// Allocates a zeroed, nonpaged structure, which `owner` leaks if it is unloaded first. One of
     /// a page or more starts a page.
     pub fn allocate(&self, kind: &'static str, size: usize, owner: ImageId) -> *mut u8 {
-        self.place_or_stop(Block::new(kind, size, owner), 0)
+        self.place_or_stop(Block::new(kind, size, owner), Some(0))
     }
 
-    /// The same for the kernel itself, with each byte set to `fill`.
-    pub(crate) fn allocate_filled(&self, kind: &'static str, size: usize, fill: u8) -> *mut u8 {
-        self.place_or_stop(Block::new(kind, size, ImageId::KERNEL), fill)
+    /// The same for the kernel itself, holding `parts` one after the other.
+    pub(crate) fn allocate_copy(&self, kind: &'static str, parts: &[&[u8]]) -> *mut u8 {
+        let size = parts.iter().map(|part| part.len()).sum();
+        let memory = self.place_or_stop(Block::new(kind, size, ImageId::KERNEL), None);
+        let mut next = memory;
+        for part in parts {
+            self.write_bytes(next, part);
+            next = next.wrapping_add(part.len());
+        }
+        memory
     }
 
     /// Allocates zeroed, nonpaged pool, which a driver may free.
     pub(crate) fn allocate_pool(&self, size: usize, tag: [u8; 4], owner: ImageId) -> *mut u8 {
-        self.place_or_stop(Block { tag, ..Block::new(POOL, size, owner) }, 0)
+        self.place_or_stop(Block { tag, ..Block::new(POOL, size, owner) }, Some(0))
     }
 
     /// Allocates whole pages with undefined contents for the calling driver, or returns null.
@@ -89,7 +96,7 @@ impl Kernel {
 
     /// The same for a live allocation, which may be empty.
     pub(crate) fn cite_allocation(&self, address: usize) {
-        let block = self.mm.arena.borrow().find(address);
+        let block = self.mm.arena.borrow().find(address).copied();
         block.inspect(|block| self.cite_block(block));
     }
 
@@ -99,18 +106,18 @@ impl Kernel {
 
     /// The live allocation that holds `address`.
     pub(crate) fn block(&self, address: usize) -> Option<Block> {
-        let block = self.mm.arena.borrow().find(address);
+        let block = self.mm.arena.borrow().find(address).copied();
         block.filter(|block| !block.freed && block.range().contains(&address))
     }
 
     /// The allocation, live or freed, that `address` is in or beside.
     pub(crate) fn nearest_block(&self, address: usize) -> Option<Block> {
-        self.mm.arena.borrow().find(address)
+        self.mm.arena.borrow().find(address).copied()
     }
 
     /// Stops the machine unless `pointer` is a live allocation of `kind`.
     pub(crate) fn expect_block<T>(&self, kind: &'static str, pointer: *mut T) -> Block {
-        let block = self.mm.arena.borrow().find(pointer.addr());
+        let block = self.mm.arena.borrow().find(pointer.addr()).copied();
         let problem = match block {
             None if pointer.is_null() => "a null pointer".into(),
             None => "memory that was not allocated".into(),
@@ -130,15 +137,12 @@ impl Kernel {
 
     /// The same, for what has a bug check `code` of its own.
     pub(crate) fn pin_as(&self, address: usize, what: &'static str, code: u32) {
-        self.mm.pins.borrow_mut().entry(address).or_default().push((what, code));
+        self.mm.pins.borrow_mut().add(address, (what, code));
     }
 
     /// Undoes one [`Self::pin`].
     pub(crate) fn unpin(&self, address: usize) {
-        let mut pins = self.mm.pins.borrow_mut();
-        if pins.get_mut(&address).is_some_and(|uses| uses.pop().is_some() && uses.is_empty()) {
-            pins.remove(&address);
-        }
+        self.mm.pins.borrow_mut().remove(address);
     }
 
     pub(crate) fn pinned(&self, range: Range<usize>) -> Option<&'static str> {
@@ -146,7 +150,7 @@ impl Kernel {
     }
 
     fn first_pin(&self, range: Range<usize>) -> Option<(&'static str, u32)> {
-        self.mm.pins.borrow().range(range).find_map(|(_, uses)| uses.last().copied())
+        self.mm.pins.borrow().first(range)
     }
 
     /// Checks that the kernel has no more use for `memory`, which is going away.
@@ -174,17 +178,18 @@ impl Kernel {
         self.bug_check(DRIVER_CAUGHT_MODIFYING_FREED_POOL, rule)
     }
 
-    fn place_or_stop(&self, block: Block, fill: u8) -> *mut u8 {
+    fn place_or_stop(&self, block: Block, fill: Option<u8>) -> *mut u8 {
         self.place(block, MEMORY_ALLOCATION_ALIGNMENT, fill)
             .unwrap_or_else(|| self.violation(format_args!("no memory is left for {block}")))
     }
 
     fn try_place(&self, block: Block, align: usize, fill: u8) -> *mut u8 {
-        let placed = if self.allocation_fails() { None } else { self.place(block, align, fill) };
+        let placed =
+            if self.allocation_fails() { None } else { self.place(block, align, Some(fill)) };
         placed.unwrap_or_default()
     }
 
-    fn place(&self, block: Block, align: usize, fill: u8) -> Option<*mut u8> {
+    fn place(&self, block: Block, align: usize, fill: Option<u8>) -> Option<*mut u8> {
         if block.owner != ImageId::KERNEL {
             self.statistics.borrow_mut().allocations += 1;
         }

@@ -43,6 +43,21 @@ fn pool_keeps_windows_promises_and_no_more() {
 }
 
 #[test]
+fn each_address_leads_to_its_own_block() {
+    run(|k| {
+        let sizes = (0..300).map(|_| k.random(1..20_000) >> k.random(0..12) | 1);
+        let blocks: Vec<_> =
+            sizes.map(|size| (allocate(POOL_FLAG_NON_PAGED, size), size)).collect();
+        for (block, size) in blocks {
+            let found =
+                |offset| k.block(block.addr().wrapping_add_signed(offset)).map(|it| it.address);
+            let (own, size) = (Some(block.addr()), size.cast_signed());
+            assert_eq!([-1, 0, size, size - 1].map(found), [None, own, None, own]);
+        }
+    });
+}
+
+#[test]
 fn a_bad_request_stops() {
     assert_violates("zero bytes", |_| allocate(POOL_FLAG_NON_PAGED, 0));
     assert_violates("executable", |_| nt!(ExAllocatePoolWithTag(0, 8, TAG)));

@@ -1,6 +1,6 @@
 //! An adapter, as the host sees it from a protocol driver's place.
 
-use std::{collections::BTreeSet, rc::Rc, time::Duration};
+use std::{collections::BTreeSet, rc::Rc, sync::Arc, time::Duration};
 
 use super::{
     Link, OidError, Packet, Sent,
@@ -71,11 +71,11 @@ impl Adapter<'_> {
 
     /// Takes the oldest frame that the driver has indicated.
     pub fn receive(&self) -> Option<Vec<u8>> {
-        self.receive_shared().map(Rc::unwrap_or_clone)
+        self.receive_shared().map(Arc::unwrap_or_clone)
     }
 
     /// The same without a copy.
-    pub fn receive_shared(&self) -> Option<Rc<Vec<u8>>> {
+    pub fn receive_shared(&self) -> Option<Arc<Vec<u8>>> {
         self.miniport.receives.frames.borrow_mut().pop_front()
     }
 

@@ -1,7 +1,9 @@
 //! NET_BUFFER_LISTs and MDLs that a miniport allocates, and the reading of any NET_BUFFER.
 
+use ribs_sim_base::buffers;
+
 use super::{abi::*, broken, read_object, require};
-use crate::{Export, Kernel, abi::MDL};
+use crate::{Export, Kernel, abi::MDL, mm::COPY_STEP};
 
 pub(super) const EXPORTS: &[Export] = exports![
     NdisAllocateMdl,
@@ -65,8 +67,11 @@ fn each_piece(k: &Kernel, buffer: &NET_BUFFER, mut look: impl FnMut(&[u8])) {
 }
 
 pub(super) fn data(k: &Kernel, buffer: &NET_BUFFER) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    each_piece(k, buffer, |piece| bytes.extend_from_slice(piece));
+    // The length has not been checked yet.
+    let mut bytes = buffers::take((buffer.DataLength as usize).min(buffers::CAPACITY));
+    each_piece(k, buffer, |piece| {
+        piece.chunks(COPY_STEP).for_each(|part| bytes.extend_from_slice(part));
+    });
     bytes
 }
 

@@ -4,9 +4,11 @@ use std::{
     cell::{Cell, RefCell},
     collections::VecDeque,
     rc::Rc,
+    sync::Arc,
     time::Duration,
 };
 
+use ribs_sim_base::buffers::release;
 use ribs_wdk_abi::constants;
 
 use super::{
@@ -31,7 +33,7 @@ const BACKLOG: usize = 8192;
 /// The longest that an application keeps a list unless it is told to, in microseconds.
 const LATEST_RETURN: usize = 500;
 
-type Frame = Rc<Vec<u8>>;
+type Frame = Arc<Vec<u8>>;
 
 #[derive(Default)]
 pub(super) struct Receives {
@@ -67,6 +69,7 @@ impl Receives {
                 k.cite("indicated at", &origin);
                 broken(k, "a receive changed before NDIS returned it");
             }
+            release(indicated);
             lists.push(list);
         }
         let turn = k.random(0..lists.len());
@@ -112,7 +115,7 @@ fn NdisMIndicateReceiveNetBufferLists(
         require(k, k.read(list).SourceHandle == handle, "a receive has a wrong SourceHandle");
         let owned = receives.lent.borrow().iter().all(|&(lent, ..)| lent != list);
         require(k, owned, "a receive was indicated again before NDIS returned it");
-        let bytes = Rc::new(data(k, &buffer(k, list)));
+        let bytes = Arc::new(data(k, &buffer(k, list)));
         if flags & NDIS_RECEIVE_FLAGS_RESOURCES == 0 {
             k.pin(list.addr(), "a receive that NDIS has not returned");
             receives.lent.borrow_mut().push((list, bytes.clone(), origin.clone()));

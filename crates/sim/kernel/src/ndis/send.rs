@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use ribs_sim_base::buffers::give_back;
 use ribs_wdk_abi::constants;
 
 use super::{
@@ -30,7 +31,7 @@ constants! {
 pub(super) const EXPORTS: &[Export] = exports![NdisMSendNetBufferListsComplete];
 
 const KIND: &str = "part of a send";
-const UNUSED: u8 = 0xa5;
+const UNUSED: [u8; 64] = [0xa5; _];
 const ETHERNET_HEADER: usize = 14;
 /// Driver Verifier allows this between completions (NdisTimedDataHang), and 30 s for each send.
 const COMPLETION_LIMIT: Duration = Duration::from_secs(22);
@@ -261,7 +262,7 @@ impl Frame {
     /// Lays the bytes out as a protocol may: after unused room, with `head` bytes in
     /// the first of several MDLs, and with the last MDL longer than the data.
     fn new(k: &Kernel, bytes: Vec<u8>, count: usize, head: usize, Next: *mut NET_BUFFER) -> Self {
-        let (before, after) = (k.random(0..64), k.random(0..16));
+        let (before, after) = (k.random(0..UNUSED.len()), k.random(0..16));
         let (start, end) = (before, before + bytes.len());
         let first_cut = before + head;
         let share = bytes.len().saturating_sub(head).div_ceil(count.max(2) - 1).max(1);
@@ -271,12 +272,11 @@ impl Frame {
         let mut first = ptr::null_mut();
         let mut pieces = Vec::new();
         for piece in bounds.windows(2).rev().map(|bounds| bounds[0]..bounds[1]) {
-            let memory = k.allocate_filled(KIND, piece.len(), UNUSED);
             let data = piece.start.max(start)..piece.end.min(end);
-            k.write_bytes(
-                memory.wrapping_add(data.start - piece.start),
-                &bytes[data.start - start..data.end - start],
-            );
+            let (lead, tail) =
+                (&UNUSED[..data.start - piece.start], &UNUSED[..piece.end - data.end]);
+            let data = &bytes[data.start - start..data.end - start];
+            let memory = k.allocate_copy(KIND, &[lead, data, tail]);
             let mdl = k.allocate_mdl(memory, piece.len() as u32, ImageId::KERNEL);
             k.update(mdl, |mdl| mdl.Next = first);
             first = mdl;
@@ -298,6 +298,7 @@ impl Frame {
             k.free(KIND, memory);
         }
         k.free(KIND, self.buffer);
+        give_back(self.bytes);
     }
 }
 

@@ -103,6 +103,12 @@ impl Cpu {
 }
 
 impl Machine {
+    /// When the first of the CPUs that are stalled goes on.
+    pub fn stall_end(&self) -> Option<Duration> {
+        let cpus = self.kernel.sched.cpus.borrow();
+        cpus.iter().filter_map(|cpu| cpu.threads.last()?.timeout()).min()
+    }
+
     /// Lists each thread with its stack, to explain a hang.
     pub fn threads(&self) -> String {
         let describe = |thread: &Rc<Thread>| {

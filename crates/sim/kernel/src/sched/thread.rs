@@ -15,7 +15,7 @@ use corosensei::{
 };
 
 use super::{Action, Job, wait::Wait};
-use crate::{ImageId, Kernel, abi::*, ke, ps::UserState};
+use crate::{ImageId, Kernel, abi::*, ke, loader::Origin, ps::UserState};
 
 /// The simulator's own frames share the stack with the driver's, whose use is measured apart.
 const STACK_SIZE: usize = 2 << 20;
@@ -67,6 +67,8 @@ pub(crate) struct Thread {
     pub frames: RefCell<Vec<Frame>>,
     /// The driver's routine that has just returned, and its role.
     pub last_call: Cell<Option<(&'static str, usize)>>,
+    /// The origin of the innermost frame, once it has been asked for.
+    pub origin: Cell<Option<Origin>>,
     /// The time that it has used since it last waited.
     pub busy: Cell<Duration>,
     /// The bug check for a routine that never returns.
@@ -99,10 +101,12 @@ impl<T> Task<T> {
 impl Thread {
     pub fn push(&self, frame: Frame) {
         self.last_call.set(None);
+        self.origin.set(None);
         self.frames.borrow_mut().push(frame);
     }
 
     pub fn pop(&self) {
+        self.origin.set(None);
         self.frames.borrow_mut().pop();
     }
 
@@ -199,6 +203,7 @@ impl Kernel {
             object,
             frames: RefCell::default(),
             last_call: Cell::new(None),
+            origin: Cell::new(None),
             busy: Cell::default(),
             hang_code: Cell::new(DRIVER_VERIFIER_DETECTED_VIOLATION),
             locks: RefCell::default(),

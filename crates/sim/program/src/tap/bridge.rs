@@ -1,26 +1,22 @@
 //! Carries frames between an adapter and a TAP device, whose host takes the place of an IP stack.
 
-use std::{collections::BTreeSet, io, net::IpAddr};
+use std::{collections::BTreeSet, io, iter, net::IpAddr, sync::Arc};
 
 use ribs_sim_kernel::{Adapter, Packet, Sent};
 
-use super::device::Tap;
+use super::{device::Tap, writer::Writer};
 use crate::ip::{ALL_HOSTS, group_mac, reported_changes};
 
 /// The most sends that the adapter is given to hold. Further frames wait in the device's queue.
 const WINDOW: usize = 512;
 /// The same in bytes, so that what is on its way stays in the host's caches.
-const WINDOW_BYTES: usize = 1 << 20;
-/// Sends of so many bytes are a load.
-const BUSY_BYTES: usize = 32 << 10;
+const WINDOW_BYTES: usize = 2 << 20;
 /// The longest chain, so that one direction does not keep the other waiting.
 pub const CHAIN: usize = 32;
-/// More than any MTU and its Ethernet header.
-pub const BUFFER: usize = 1 << 17;
 
 pub struct Bridge {
-    pub tap: Tap,
-    buffer: Vec<u8>,
+    pub tap: Arc<Tap>,
+    writer: Writer,
     /// With their sizes.
     sends: Vec<(Sent, usize)>,
     /// A TAP device does not pass on its multicast list, so the host's reports have to tell.
@@ -29,17 +25,14 @@ pub struct Bridge {
 }
 
 impl Bridge {
-    pub fn new(tap: Tap) -> Self {
-        let (buffer, groups) = (vec![0; BUFFER], ALL_HOSTS.into());
-        Self { tap, buffer, sends: Vec::new(), groups, is_connected: false }
+    pub fn new(tap: Arc<Tap>) -> io::Result<Self> {
+        let (writer, groups) = (tap.writer()?, ALL_HOSTS.into());
+        Ok(Self { tap, writer, sends: Vec::new(), groups, is_connected: false })
     }
 
-    fn bytes(&self) -> usize {
+    /// The size of the sends that the adapter holds.
+    pub fn bytes(&self) -> usize {
         self.sends.iter().map(|(_, size)| size).sum()
-    }
-
-    pub fn is_busy(&self) -> bool {
-        self.bytes() >= BUSY_BYTES
     }
 
     pub fn has_room(&self) -> bool {
@@ -52,15 +45,14 @@ impl Bridge {
         let (mut sizes, room) = (Vec::new(), WINDOW_BYTES.saturating_sub(self.bytes()));
         while packets.len() < CHAIN
             && sizes.iter().sum::<usize>() < room
-            && let Some(length) = self.tap.read(&mut self.buffer)?
+            && let Some(frame) = self.tap.take()?
         {
-            let frame = &self.buffer[..length];
-            for (group, has_joined) in reported_changes(frame) {
+            for (group, has_joined) in reported_changes(&frame) {
                 groups_changed |=
                     if has_joined { self.groups.insert(group) } else { self.groups.remove(&group) };
             }
-            sizes.push(length);
-            packets.push(Packet { frames: vec![frame.into()], pieces: Some(1) });
+            sizes.push(frame.len());
+            packets.push(Packet { frames: vec![frame], pieces: Some(1) });
         }
         if let Some(adapter) = adapter {
             if groups_changed {
@@ -80,10 +72,12 @@ impl Bridge {
             self.tap.set_carrier(self.is_connected)?;
             adapter.into_iter().for_each(|adapter| self.list_groups(adapter));
         }
-        while let Some(frame) = adapter.and_then(Adapter::receive_shared) {
-            self.tap.write(&frame)?;
-        }
-        Ok(())
+        self.writer.write(iter::from_fn(|| adapter?.receive_shared()).collect())
+    }
+
+    /// Waits until the host has been given all that was received.
+    pub fn finish(&mut self) -> io::Result<()> {
+        self.writer.finish()
     }
 
     fn list_groups(&self, adapter: &Adapter) {

@@ -5,15 +5,23 @@
 use std::{
     ffi::c_ulong,
     fs::File,
-    io::{self, ErrorKind, Read, Write},
+    io::{self, Write},
     mem,
     os::{
         fd::{AsFd, AsRawFd, BorrowedFd},
         unix::{fs::OpenOptionsExt, net::UnixDatagram},
     },
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use ribs_sim_base::buffers;
+use rustix::{
+    buffer::{Buffer, spare_capacity},
+    io::Errno,
+};
+
+use super::writer::Writer;
 
 const CLONE_DEVICE: &str = "/dev/net/tun";
 const PRIVILEGES: &str = "run as root, or in namespaces of your own: unshare --map-root-user --net";
@@ -71,11 +79,28 @@ impl Tap {
     }
 
     /// The length of the next frame that the host has sent, if there is one.
-    pub fn read(&self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
-        match (&self.file).read(buffer) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-            result => result.map(Some),
+    pub fn read(&self, buffer: impl Buffer<u8, Output = usize>) -> io::Result<Option<usize>> {
+        match rustix::io::read(&self.file, buffer) {
+            Err(Errno::WOULDBLOCK) => Ok(None),
+            result => Ok(Some(result?)),
         }
+    }
+
+    /// The same frame as a value.
+    pub fn take(&self) -> io::Result<Option<Vec<u8>>> {
+        let mut buffer = buffers::take(buffers::CAPACITY);
+        let length = self.read(spare_capacity(&mut buffer))?;
+        if length >= Some(buffers::LARGE) {
+            return Ok(Some(buffer));
+        }
+        let frame = length.map(|_| buffer.clone());
+        buffers::give_back(buffer);
+        Ok(frame)
+    }
+
+    pub fn writer(self: &Arc<Self>) -> io::Result<Writer> {
+        let tap = self.clone();
+        Writer::new(move |frame| tap.write(frame))
     }
 
     /// The frame is lost if the device is down.

@@ -3,12 +3,15 @@
 mod bare;
 mod bridge;
 mod device;
+mod load;
+mod writer;
 
 use std::{
     ffi::OsString,
     io,
     os::fd::{AsFd, BorrowedFd},
     process::{Child, Command, ExitStatus},
+    sync::Arc,
     time::Duration,
 };
 
@@ -16,6 +19,7 @@ use anyhow::{Context, Result};
 use bridge::Bridge;
 use clap::Args;
 use device::Tap;
+use load::Load;
 use ribs_sim_fabric::Fabric;
 use ribs_sim_kernel::Adapter;
 use ribs_sim_qemu::{Live, Surroundings};
@@ -26,9 +30,6 @@ use crate::{
     demo::{MACHINES, connected_adapter},
 };
 
-/// Under load the clock moves in such steps, so that each handles many packets.
-const BUSY_STEP: Duration = Duration::from_micros(250);
-
 #[derive(Args)]
 pub(crate) struct Arguments {
     #[command(flatten)]
@@ -37,6 +38,9 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "MTU", value_parser = clap::value_parser!(u16).range(68..=65520))]
     #[arg(conflicts_with_all = ["topology", "sm", "pcap", "seed", "settings"])]
     bare: Option<u16>,
+    /// With --bare, write to each device from a thread of its own, as the simulation does
+    #[arg(long, requires = "bare")]
+    threads: bool,
     /// The name of the first machine's device
     first: String,
     /// The name of the second machine's device
@@ -47,51 +51,62 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) struct Tapped {
-    taps: [Tap; 2],
-    /// None for a bare relay.
-    world: Option<(World, [MachineId; 2])>,
+    taps: [Arc<Tap>; 2],
+    between: Between,
     command: Command,
+}
+
+enum Between {
+    Relay(fn(&[Arc<Tap>; 2], &mut Child) -> Result<()>),
+    Simulation(Box<World>, [MachineId; 2]),
 }
 
 /// A world, and the bridges of its machines' adapters.
 struct Bridged {
     world: World,
     bridges: Vec<(MachineId, String, Bridge)>,
+    load: Load,
 }
 
 impl Tapped {
     /// An error is a fault of the input.
     pub fn new(
-        Arguments { setup, bare, first, second, command: words }: &Arguments,
+        Arguments { setup, bare, threads, first, second, command: words }: &Arguments,
     ) -> Result<Self> {
-        let taps = [Tap::open(first)?, Tap::open(second)?];
+        let taps = [Tap::open(first)?, Tap::open(second)?].map(Arc::new);
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
         if let Some(mtu) = *bare {
             for (tap, number) in taps.iter().zip(1..) {
                 tap.configure([2, 0, 0, 0, 0, number], mtu.into())?;
             }
-            return Ok(Self { taps, world: None, command });
+            let relay = if *threads { bare::relay_with_threads } else { bare::relay };
+            return Ok(Self { taps, between: Between::Relay(relay), command });
         }
         let (mut world, machines) = setup.world(MACHINES, &[])?;
         for (ca, machine) in machines.into_iter().enumerate() {
             world.plug(machine, ca, |_| ())?;
         }
         setup.start_capture(&mut world)?;
-        Ok(Self { taps, world: Some((world, machines)), command })
+        Ok(Self { taps, between: Between::Simulation(world.into(), machines), command })
     }
 
     /// Gives the command's exit status.
     pub fn run(self) -> Result<u8> {
-        let Self { world, taps, command } = self;
-        let Some((world, machines)) = world else {
-            return serve(command, |child| bare::relay(taps.each_ref(), child)).map(shell_status);
+        let Self { between, taps, command } = self;
+        let (world, machines) = match between {
+            Between::Relay(relay) => {
+                return serve(command, |child| relay(&taps, child)).map(shell_status);
+            }
+            Between::Simulation(world, machines) => (*world, machines),
         };
         let (clock, taps) = (world.clock.clone(), machines.into_iter().zip(taps).collect());
-        let mut live = Live::new(&clock, Bridged { world, bridges: Vec::new() }, Vec::new());
+        let bridged = Bridged { world, bridges: Vec::new(), load: Load::default() };
+        let mut live = Live::new(&clock, bridged, Vec::new());
         let status = live.surroundings.connect(taps).and_then(|()| {
             serve(command, |child| {
-                live.run_until(Duration::MAX, |_| !matches!(child.try_wait(), Ok(None))).map(drop)
+                live.run_until(Duration::MAX, |_| !matches!(child.try_wait(), Ok(None)))?;
+                live.surroundings.each(|bridge, _| bridge.finish())
             })
         });
         let mut world = live.surroundings.world;
@@ -121,12 +136,12 @@ fn unless_deleted(tap: &Tap, error: io::Error) -> Result<()> {
 }
 
 impl Bridged {
-    fn connect(&mut self, taps: Vec<(MachineId, Tap)>) -> Result<()> {
+    fn connect(&mut self, taps: Vec<(MachineId, Arc<Tap>)>) -> Result<()> {
         for (machine, tap) in taps {
             let name = connected_adapter(&mut self.world, machine)?;
             let adapter = self.world[machine].adapter(&name).context("the adapter has gone")?;
             tap.configure(adapter.mac(), adapter.mtu())?;
-            self.bridges.push((machine, name, Bridge::new(tap)));
+            self.bridges.push((machine, name, Bridge::new(tap)?));
         }
         self.advance()
     }
@@ -136,6 +151,7 @@ impl Bridged {
         let mut outcome = Ok(());
         self.bridges.retain_mut(|(machine, name, bridge)| {
             let result = step(bridge, self.world[*machine].adapter(name).as_ref());
+            self.load.note(self.world.clock.now(), bridge.bytes());
             let Err(error) = result else { return true };
             if let Err(error) = unless_deleted(&bridge.tap, error) {
                 outcome = Err(error);
@@ -152,14 +168,15 @@ impl Surroundings for Bridged {
     }
 
     fn deadline(&self) -> Option<Duration> {
-        let (due, now) = (self.world.deadline()?, self.world.clock.now());
-        let is_busy = self.bridges.iter().any(|(.., bridge)| bridge.is_busy());
-        let step = Duration::from_nanos_u128(due.as_nanos().next_multiple_of(BUSY_STEP.as_nanos()));
-        Some(if is_busy && due > now { step } else { due })
+        self.world.deadline()
+    }
+
+    fn slack(&self) -> Duration {
+        self.load.slack(self.world.clock.now())
     }
 
     fn advance(&mut self) -> Result<()> {
-        self.world.advance()?;
+        if self.slack().is_zero() { self.world.advance() } else { self.world.advance_late() }?;
         self.each(Bridge::receive)
     }
 

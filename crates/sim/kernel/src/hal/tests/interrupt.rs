@@ -172,3 +172,13 @@ fn one_vector_can_be_connected_and_synchronized_with() {
         assert_eq!(driver.provoke(k, INTX, 0), [(None, 12)]);
     });
 }
+
+#[test]
+fn devices_can_advance_while_no_cpu_does() {
+    let machine = machine();
+    let card = finish(&machine, machine.spawn("start", Card::new)).unwrap();
+    card.jobs.borrow_mut().push(Box::new(|host| host.set_intx(true)));
+    let thread = machine.spawn("test", |_| ());
+    assert_eq!([(); 2].map(|()| machine.advance_devices().unwrap()), [true, false]);
+    assert!(card.slot.intx.get().is_some() && !thread.is_finished());
+}
