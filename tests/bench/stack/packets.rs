@@ -22,7 +22,7 @@ const TRANSFERS: [(&str, Transfer); 4] = [
     ("ipoib_receive", Neighbourhood::receive_batch),
 ];
 
-/// These have no target for their instructions.
+/// These are measured only in batches, to one neighbour.
 const OTHERS: [(&str, Transfer); 2] = [
     ("ipoib_send_scattered", |it, batch| it.send(batch, Layout::Scattered)),
     ("ipoib_send_acknowledgement", |it, batch| it.send(batch, Layout::Acknowledgement)),
@@ -37,7 +37,7 @@ pub fn run() -> Result<()> {
         row(&mut many, (measure, "batch=32,neighbours=1000"), transfer, 32)?;
     }
     for (measure, transfer) in OTHERS {
-        row(&mut one, (measure, "batch=32"), transfer, 32)?;
+        row(&mut one, (measure, "batch=32,neighbours=1"), transfer, 32)?;
     }
     connected()
 }

@@ -49,6 +49,7 @@ fn packets(figures: &Figures) -> Result<Panel> {
     let rows = [
         ("sent from one buffer", "ipoib_send"),
         ("sent from two buffers", "ipoib_send_split"),
+        ("sent from three buffers", "ipoib_send_scattered"),
         ("sent in one list", "ipoib_send_stream"),
         ("received", "ipoib_receive"),
     ];

@@ -3,7 +3,9 @@
 use alloc::vec::Vec;
 use core::{
     ffi::c_void,
-    hint, ptr, slice,
+    hint,
+    mem::offset_of,
+    ptr, slice,
     sync::atomic::{AtomicPtr, Ordering},
 };
 
@@ -43,9 +45,18 @@ struct Element {
 assert_layout!(Element as "SCATTER_GATHER_ELEMENT" { Address, Length });
 
 impl Element {
+    /// An element starts as a segment does, with padding for the key, so one move copies the rest.
     #[inline(always)]
-    fn segment(&self, key: u32) -> Segment {
-        Segment { address: self.Address, length: self.Length, key }
+    fn write(&self, to: &mut Segment, key: u32) {
+        const { assert!(offset_of!(Segment, address) == offset_of!(Self, Address)) };
+        const { assert!(offset_of!(Segment, length) == offset_of!(Self, Length)) };
+        const { assert!(size_of::<Segment>() <= size_of::<Self>()) };
+        let to = ptr::from_mut(to);
+        // SAFETY: the copy is untyped and within both, and the key replaces the padding.
+        unsafe {
+            ptr::copy_nonoverlapping(ptr::from_ref(self).cast(), to, 1);
+            (*to).key = key;
+        }
     }
 }
 
@@ -322,18 +333,18 @@ impl Mapping {
         // A packet's usual cases, which need no loop.
         match self.elements() {
             [only] => {
-                *first = only.segment(key);
+                only.write(first, key);
                 1
             }
             [one, other] => {
-                *first = one.segment(key);
-                *second = other.segment(key);
+                one.write(first, key);
+                other.write(second, key);
                 2
             }
             [one, other, last] => {
-                *first = one.segment(key);
-                *second = other.segment(key);
-                *third = last.segment(key);
+                one.write(first, key);
+                other.write(second, key);
+                last.write(third, key);
                 3
             }
             _ => self.any_segments(key, room),
@@ -344,7 +355,7 @@ impl Mapping {
     fn any_segments(&self, key: u32, room: &mut [Segment]) -> usize {
         let elements = self.elements();
         for (segment, element) in room.iter_mut().zip(elements) {
-            *segment = element.segment(key);
+            element.write(segment, key);
             // Keeps the loop from being unrolled, whose set-up costs more than a few pieces.
             hint::black_box(());
         }
