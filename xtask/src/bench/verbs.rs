@@ -49,7 +49,7 @@ pub fn build_peer(folder: &Path) -> Result<PathBuf> {
 /// simulator does not run while the clock does.
 fn build_harness() -> Result<PathBuf> {
     let mut cargo = host::cargo("build");
-    for package in ["ribs-queues", "ribs-user", "ribs-tests"] {
+    for package in ["ribs-infinihost", "ribs-queues", "ribs-user", "ribs-tests"] {
         for setting in [
             "opt-level=3",
             "debug-assertions=false",
