@@ -43,7 +43,8 @@ fn a_buffer_is_used_again_once_nobody_has_it() {
     buffer.push(1);
     let (address, shared) = (buffer.as_ptr(), Arc::new(buffer));
     release(shared.clone());
-    assert_ne!(take(LARGE).as_ptr(), address);
+    let other = take(LARGE);
+    assert_ne!(other.as_ptr(), address);
     release(shared);
     assert_eq!(SPARE.lock().unwrap().len(), 1);
     assert!([LARGE - 1, CAPACITY + 1].iter().all(|&size| take(size).capacity() == size));
