@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, ops::Range, ptr};
 
 use ribs_wdk_abi::constants;
 
-use super::{Block, arena::FRESH};
+use super::{Block, arena::FRESH, pins::Pin};
 use crate::{Export, ImageId, Kernel, abi::*};
 
 pub(super) const EXPORTS: &[Export] =
@@ -96,8 +96,7 @@ impl Kernel {
 
     /// The same for a live allocation, which may be empty.
     pub(crate) fn cite_allocation(&self, address: usize) {
-        let block = self.mm.arena.borrow().find(address).copied();
-        block.inspect(|block| self.cite_block(block));
+        self.nearest_block(address).inspect(|block| self.cite_block(block));
     }
 
     pub(crate) fn free_pool<T>(&self, pointer: *mut T) {
@@ -106,8 +105,7 @@ impl Kernel {
 
     /// The live allocation that holds `address`.
     pub(crate) fn block(&self, address: usize) -> Option<Block> {
-        let block = self.mm.arena.borrow().find(address).copied();
-        block.filter(|block| !block.freed && block.range().contains(&address))
+        self.nearest_block(address).filter(|block| !block.freed && block.range().contains(&address))
     }
 
     /// The allocation, live or freed, that `address` is in or beside.
@@ -117,7 +115,7 @@ impl Kernel {
 
     /// Stops the machine unless `pointer` is a live allocation of `kind`.
     pub(crate) fn expect_block<T>(&self, kind: &'static str, pointer: *mut T) -> Block {
-        let block = self.mm.arena.borrow().find(pointer.addr()).copied();
+        let block = self.nearest_block(pointer.addr());
         let problem = match block {
             None if pointer.is_null() => "a null pointer".into(),
             None => "memory that was not allocated".into(),
@@ -149,7 +147,7 @@ impl Kernel {
         self.first_pin(range).map(|(what, _)| what)
     }
 
-    fn first_pin(&self, range: Range<usize>) -> Option<(&'static str, u32)> {
+    fn first_pin(&self, range: Range<usize>) -> Option<Pin> {
         self.mm.pins.borrow().first(range)
     }
 
