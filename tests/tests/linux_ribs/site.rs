@@ -27,6 +27,9 @@ const GUEST: usize = 0;
 /// An emulated guest on a busy host is slow.
 const LIMIT: Duration = Duration::from_secs(120);
 
+/// A little more than the 2.15 s for which Linux's connections wait for an acknowledgement.
+const LINUX_ACK_TIMEOUT: Duration = Duration::from_millis(2500);
+
 /// An IPv4 and an IPv6 subnet, and Linux's interface on them.
 #[derive(Clone, Copy)]
 pub struct Subnet {
@@ -314,6 +317,9 @@ impl Site {
     /// Unloads both sides' drivers. Linux must have warned of nothing but packets that were too long
     /// for a datagram, as it does when it learns a path's MTU.
     pub fn unload(&mut self) {
+        // Linux leaks its CQ if it is unloaded while a send on a dead connection has yet to fail.
+        let settled = self.world().clock.now() + LINUX_ACK_TIMEOUT;
+        self.wait_for("Linux's sends to end", |it| (it.clock.now() >= settled).then_some(()));
         let warnings = self.run(linux::UNLOAD);
         assert!(warnings.lines().all(|line| line.contains("too long to send")), "{warnings}");
         self.live.guests.clear();
