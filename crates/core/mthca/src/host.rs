@@ -29,7 +29,7 @@ impl<P: Platform> Host for Kernel<P> {
     }
 
     #[inline(always)]
-    fn ring(doorbell: &Doorbell<P>, offset: u64, value: u64) {
+    fn ring(doorbell: &Doorbell<P>, offset: u64, value: impl FnOnce() -> u64) {
         doorbell.ring(offset, value);
     }
 

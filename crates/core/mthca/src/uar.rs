@@ -4,7 +4,7 @@
 
 use core::{
     cell::UnsafeCell,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::atomic::{AtomicU32, Ordering},
     time::Duration,
 };
 
@@ -38,8 +38,9 @@ const RINGING_TIME: Duration = Duration::from_secs(10);
 pub struct Doorbell<P: Platform>(Arc<Gate<P>>);
 
 struct Gate<P: Platform> {
-    /// Set while a queue rings, and for good by closing.
-    is_taken: AtomicBool,
+    /// 1 while a queue rings, and for good after closing. x86 tests and sets a bit of a word in one
+    /// instruction, but not of a byte.
+    is_taken: AtomicU32,
     /// For whoever has set that. Only closing takes it out.
     page: UnsafeCell<Option<P::Registers>>,
 }
@@ -47,22 +48,29 @@ struct Gate<P: Platform> {
 // SAFETY: `is_taken` is a lock around the page.
 unsafe impl<P: Platform> Sync for Gate<P> {}
 
+impl<P: Platform> Gate<P> {
+    #[inline(always)]
+    fn take(&self) -> bool {
+        self.is_taken.fetch_or(1, Ordering::Acquire) & 1 == 0
+    }
+}
+
 impl<P: Platform> Doorbell<P> {
     /// One 64-bit write, so that processors can share the page. A queue's callers take turns, so
     /// the gate is taken only once it is closed.
     #[inline(always)]
-    pub fn ring(&self, offset: u64, value: u64) {
+    pub fn ring(&self, offset: u64, value: impl FnOnce() -> u64) {
         let Gate { is_taken, page } = &*self.0;
-        if !is_taken.swap(true, Ordering::Acquire) {
+        if self.0.take() {
             // SAFETY: the gate is ours, and so has not been closed.
-            P::write64(unsafe { (*page.get()).as_ref().unwrap_unchecked() }, offset, value);
-            is_taken.store(false, Ordering::Release);
+            P::write64(unsafe { (*page.get()).as_ref().unwrap_unchecked() }, offset, value());
+            is_taken.store(0, Ordering::Release);
         }
     }
 
     /// Fails while the queue is ringing.
     fn close(&self) -> bool {
-        let is_ours = !self.0.is_taken.swap(true, Ordering::Acquire);
+        let is_ours = self.0.take();
         if is_ours {
             // SAFETY: the gate is ours, and stays so.
             unsafe { *self.0.page.get() = None };
@@ -127,7 +135,7 @@ impl<P: Platform> Transaction<'_, P> {
         let uar = &mut self.resources.uar;
         uar.doorbells.try_reserve(1, Doorbell::key).map_err(|_| Status::NO_MEMORY)?;
         let page = UnsafeCell::new(Some(uar.page.clone().ok_or(Status::LOST)?));
-        let gate = shared(Gate { is_taken: AtomicBool::new(false), page })?;
+        let gate = shared(Gate { is_taken: AtomicU32::new(0), page })?;
         let doorbell = || Doorbell(gate.clone());
         uar.doorbells.insert_unique(doorbell().key(), doorbell(), Doorbell::key);
         self.claim(Claim::Doorbell(doorbell())).map(|()| doorbell())

@@ -43,7 +43,8 @@ pub trait Host: Clone + Send + Sync {
     /// Whether the card may still be given work.
     fn is_alive(&self) -> bool;
     /// One 64-bit write, which the card sees after all earlier writes to memory.
-    fn ring(doorbell: &Self::Doorbell, offset: u64, value: u64);
+    /// The value is made last, so that its parts need no registers before.
+    fn ring(doorbell: &Self::Doorbell, offset: u64, value: impl FnOnce() -> u64);
     /// One more than the CQ's events so far. The card ignores an arming with another number.
     fn sequence(events: &Self::Events) -> u32;
 

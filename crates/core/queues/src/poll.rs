@@ -238,7 +238,7 @@ impl<H: Host> Poller<H> {
             let record = blank
                 | u64::from_ne_bytes(doorbell::Record::ZERO.with_counter(self.next.position()).0);
             self.arm.set(doorbell::Record(record.to_ne_bytes()));
-            H::ring(&self.doorbell, doorbell::CQ, record.rotate_left(32) ^ difference);
+            H::ring(&self.doorbell, doorbell::CQ, || record.rotate_left(32) ^ difference);
         }
     }
 }

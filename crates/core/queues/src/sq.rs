@@ -272,11 +272,8 @@ impl<H: Host> Bell<H> {
             .with_fence(first.fence)
             .with_opcode(first.opcode)
             .with_size(first.units as u8);
-        H::ring(
-            &self.doorbell,
-            SEND,
-            u64::from_ne_bytes(batch.0) | u64::from_ne_bytes(self.blank.0),
-        );
+        let value = || u64::from_ne_bytes(batch.0) | u64::from_ne_bytes(self.blank.0);
+        H::ring(&self.doorbell, SEND, value);
     }
 }
 

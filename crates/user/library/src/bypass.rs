@@ -70,9 +70,10 @@ impl Host for Process {
     }
 
     #[inline(always)]
-    fn ring(page: &Doorbells, offset: u64, value: u64) {
+    fn ring(page: &Doorbells, offset: u64, value: impl FnOnce() -> u64) {
         let register = ptr::with_exposed_provenance_mut::<u64>(page.0 + offset as usize);
         fence(Ordering::Release);
+        let value = value();
         if cfg!(target_pointer_width = "64") {
             // SAFETY: the register is aligned, and in a page that stays while the open does.
             unsafe { register.write_volatile(value) }
