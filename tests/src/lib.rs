@@ -114,3 +114,8 @@ impl Pair {
         [0, 1].map(|index| self.world.bind(self.machines[index], "ib0", ADDRESSES[index]))
     }
 }
+
+/// Has every driver's instructions take time in DPCs from now on, which is slow.
+pub fn count_instructions(machine: &Machine) {
+    machine.images().iter().for_each(|image| machine.count_instructions(&image.name));
+}

@@ -23,7 +23,7 @@ pub const MTU: usize = 2044;
 const ETHERNET: usize = 14;
 /// Ethernet's, IPv4's and TCP's.
 const HEADERS: usize = ETHERNET + 20 + 20;
-/// Long enough for a chain to cross the fabric, and for NDIS to return it.
+/// Long enough for 128 packets to cross the fabric, and for NDIS to return them.
 const SETTLING: Duration = Duration::from_millis(1);
 const DISPATCH_LEVEL: u8 = 2;
 
@@ -176,7 +176,7 @@ impl Neighbourhood {
         }
         self.adapter().set_first_piece(HEADERS);
         let sent = self.adapter().send(lists);
-        self.world.run_for(SETTLING)?;
+        self.world.run_for(SETTLING * count.div_ceil(128) as u32)?;
         ensure!(sent.iter().all(|it| it.status() == Some(0)), "a send did not succeed: {sent:?}");
         let datagrams = std::mem::take(&mut self.seen.borrow_mut().datagrams);
         ensure!(datagrams == expected, "the datagrams on the wire are not the frames");

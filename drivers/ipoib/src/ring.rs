@@ -18,7 +18,7 @@ use crate::{
     batch::Batch,
     line::Line,
     settings::Sizes,
-    slot::{Area, Cargo, ETHERNET, Failure, HEADER, Slot},
+    slot::{Area, Cargo, ETHERNET, Failure, HEADER, Post, Slot},
 };
 
 /// The number of the datagram QP's queue. A connection's is one more than its place.
@@ -484,7 +484,8 @@ impl Ring {
     fn hand_over(&mut self, number: u16) -> usize {
         let Some(queue) = self.queues.get_mut(usize::from(number)) else { return 0 };
         let (count, fresh) = (queue.fresh.len(), mem::replace(&mut queue.fresh, Line::EMPTY));
-        fresh.last(&mut self.slots).into_iter().for_each(|slot| slot.cargo().queue = Some(number));
+        let post = Some(Post { queue: number, packets: count as u16 });
+        fresh.last(&mut self.slots).into_iter().for_each(|slot| slot.cargo().post = post);
         queue.posted.append(fresh, &mut self.slots);
         count
     }
@@ -516,16 +517,22 @@ impl Ring {
         status.ok()
     }
 
-    /// The queue that holds the slot of a completion.
+    /// The post that ends in the slot of a completion, until that is retired.
     #[inline]
-    pub fn queue_holding(&self, id: u64) -> Option<u16> {
-        self.slots.get(id as usize)?.cargo.as_ref()?.queue
+    pub fn post_of(&self, id: u64) -> Option<Post> {
+        self.slots.get(id as usize)?.cargo.as_ref()?.post
     }
 
-    /// Frees a queue's posted slots, up to the one that [holds](Self::queue_holding) the `id` or else
-    /// all, and has their cargo unloaded.
+    /// Frees a queue's posted slots, up to the one with the `id` or else all, and has their cargo
+    /// unloaded. It asks after each whether that `is_enough`.
     #[inline(always)]
-    pub fn retire(&mut self, number: u16, id: Option<u64>, mut unload: impl FnMut(Cargo)) {
+    pub fn retire(
+        &mut self,
+        number: u16,
+        id: Option<u64>,
+        mut is_enough: impl FnMut() -> bool,
+        mut unload: impl FnMut(Cargo),
+    ) {
         let Some(queue) = self.queues.get_mut(usize::from(number)) else { return };
         let mut unload_and_check = out_of_line(|slot, number| {
             let cargo = slot.cargo.take().unwrap_or_default();
@@ -535,7 +542,7 @@ impl Ring {
         });
         let count = queue.posted.move_through(&mut self.free, &mut self.slots, |slot, number| {
             slot.unmap();
-            slot.cargo.is_some() && unload_and_check(slot, number)
+            is_enough() | (slot.cargo.is_some() && unload_and_check(slot, number))
         });
         if count > 0 {
             (queue.overdue, queue.pace) = (queue.overdue.saturating_sub(count), Pace::Moving);

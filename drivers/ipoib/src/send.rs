@@ -1,16 +1,16 @@
 //! Sends on their way from NDIS into the [`Ring`], and out of it to their completion.
 
 use alloc::vec::Vec;
-use core::{mem, task::Poll};
+use core::{hint, mem, task::Poll};
 
 use ribs_ipoib::{Dropped, Held, Interface};
-use ribs_ndis::{Chain, Completed, SendList, SendStatus, Tally, Traffic};
+use ribs_ndis::{Chain, Completed, Ended, SendList, SendStatus, Tally, Traffic};
 
 use crate::{
     connected::Connected,
     ring::{DATAGRAMS, Progress, Ring, Step, place_of},
-    slot::{Cargo, Failure},
-    state::Queues,
+    slot::{Cargo, Failure, Post},
+    state::{BATCH, Queues},
 };
 
 /// The send whose frames are entering the ring.
@@ -37,14 +37,22 @@ pub struct Sender {
     pub traffic: Traffic,
     current: Option<Current>,
     pub ring: Ring,
+    /// The ids of completions whose packets were too many for their batch, in order.
+    unretired: Vec<u64>,
+    /// Their sends, on the way to being completed a batch at a time.
+    ended: Chain<Ended>,
+    /// Whether either of those has any.
+    is_behind: bool,
 }
 
 impl Sender {
     pub fn new(ring: Ring) -> ibbus::Result<Self> {
         let (backlog, held, traffic) = (Chain::default(), Held::new()?, Traffic::default());
-        let mut blocked = Vec::new();
+        let (mut blocked, mut unretired, ended) = (Vec::new(), Vec::new(), Chain::default());
         blocked.try_reserve_exact(ring.connection_queues().len())?;
-        Ok(Self { backlog, held, blocked, traffic, current: None, ring })
+        unretired.try_reserve_exact(BATCH)?;
+        let (current, is_behind) = (None, false);
+        Ok(Self { backlog, held, blocked, traffic, current, ring, unretired, ended, is_behind })
     }
 
     /// Fills the ring from the backlog, and posts it all at once. A connection that refuses its
@@ -250,22 +258,69 @@ impl Sender {
         self.refuse_held(|_| true, status, done);
     }
 
-    /// The HCA has sent every packet of a queue up to the one with this `id`.
+    /// The HCA has sent every packet of a queue up to the one with this `id`. They are retired out of
+    /// the `allowance`, or else the sender [is behind](Self::is_behind), and nothing more is allowed.
     #[inline(never)]
-    pub fn sent(&mut self, id: u64, done: &mut Completed) {
-        let Some(queue) = self.ring.queue_holding(id) else { return };
-        self.ring.retire(queue, Some(id), |Cargo { frames, sends, .. }| {
-            frames.into_iter().for_each(|frames| self.traffic.count(frames));
-            done.append(sends);
-        });
+    pub fn sent(&mut self, id: u64, allowance: &mut u16, done: &mut Completed) {
+        let Some(Post { queue, packets }) = self.ring.post_of(id) else { return };
+        let Some(rest) = allowance.checked_sub(packets) else {
+            hint::cold_path();
+            (*allowance, self.is_behind) = (0, true);
+            return self.unretired.push(id);
+        };
+        *allowance = rest;
+        let unload = |cargo| done.append(count_as_sent(cargo, &mut self.traffic));
+        self.ring.retire(queue, Some(id), || false, unload);
+    }
+
+    /// Whether it has to [catch up](Self::catch_up) before it hears of another batch of completions.
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        self.is_behind
+    }
+
+    /// Retires a batch of the packets that [`Self::sent`] has left, and completes a batch of sends.
+    pub fn catch_up(&mut self, done: &mut Completed) {
+        let mut allowance = BATCH;
+        while let Some(&id) = self.unretired.first().filter(|_| allowance > 0) {
+            if let Some(Post { queue, .. }) = self.ring.post_of(id) {
+                let is_enough = || {
+                    allowance -= 1;
+                    allowance == 0
+                };
+                let unload = |cargo| self.ended.append(count_as_sent(cargo, &mut self.traffic));
+                self.ring.retire(queue, Some(id), is_enough, unload);
+            }
+            // At once, as the slot may be used again.
+            if allowance > 0 || self.ring.post_of(id).is_none() {
+                self.unretired.remove(0);
+            }
+        }
+        self.ended.by_ref().take(BATCH).for_each(|send| done.push(send));
+        self.is_behind = !self.unretired.is_empty() || !self.ended.is_empty();
+    }
+
+    pub fn catch_up_fully(&mut self, done: &mut Completed) {
+        while self.is_behind {
+            self.catch_up(done);
+        }
     }
 
     /// Fails the packets of a QP that has been destroyed.
     pub fn reclaim(&mut self, queue: u16, done: &mut Completed) {
+        self.catch_up_fully(done);
         self.ring.forgive(queue);
-        self.ring.retire(queue, None, |Cargo { frames, sends, .. }| {
+        let unload = |Cargo { frames, sends, .. }| {
             self.traffic.errors += frames.map_or(0, Tally::frames);
             sends.for_each(|send| done.push(send.with(SendStatus::Failure)));
-        });
+        };
+        self.ring.retire(queue, None, || false, unload);
     }
+}
+
+/// Gives the sends that are over.
+#[inline(always)]
+fn count_as_sent(Cargo { frames, sends, .. }: Cargo, traffic: &mut Traffic) -> Chain<Ended> {
+    frames.into_iter().for_each(|frames| traffic.count(frames));
+    sends
 }

@@ -51,11 +51,18 @@ impl Area {
     }
 }
 
+/// The packets that one doorbell announced.
+#[derive(Clone, Copy)]
+pub struct Post {
+    pub queue: u16,
+    pub packets: u16,
+}
+
 /// What is due when a slot is retired.
 #[derive(Default)]
 pub struct Cargo {
-    /// The slot's send queue, if it is the last of a post and so will be heard of.
-    pub queue: Option<u16>,
+    /// Only the last slot of a post has this, and will be heard of.
+    pub post: Option<Post>,
     /// A larger buffer than its own.
     pub spare: Option<Area>,
     /// The frames and the sends that are over.

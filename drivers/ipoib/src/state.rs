@@ -21,7 +21,7 @@ use crate::{
     send::Sender,
 };
 
-/// Completions taken at once.
+/// Completions taken at once, and packets retired at once.
 pub const BATCH: usize = 32;
 
 /// The data path's share of the HCA's objects. Drop it at `PASSIVE_LEVEL`.
@@ -252,9 +252,15 @@ impl State {
         }
     }
 
-    /// Handles one batch of completions. `None` if there are none, and the CQ is armed.
+    /// Handles one batch of completions, or of the sends that the last has left. `None` if there are
+    /// none, and the CQ is armed.
     #[inline(always)]
     pub fn poll(&mut self, may_wait: bool, done: &mut Completed) -> Option<Polled> {
+        if self.sender.is_behind() {
+            self.catch_up(done);
+            let frames = Chain::default();
+            return Some(Polled { frames, scarce: false, completions: 0, waits: false });
+        }
         let &mut Queues { ref mut cq, qpn, .. } = self.queues.as_mut()?;
         let mut count = cq.poll(&mut self.completions).len();
         let waits = count == 0 && may_wait && self.moderation.should_wait(time::now);
@@ -276,6 +282,16 @@ impl State {
         Some(Polled { frames, scarce, completions: count, waits })
     }
 
+    #[cold]
+    #[inline(never)]
+    fn catch_up(&mut self, done: &mut Completed) {
+        let awaited = !self.sender.is_idle();
+        self.sender.catch_up(done);
+        if awaited {
+            self.transmit(done);
+        }
+    }
+
     /// Gives the frames of the interface's notices and of `count` completions. `qpn` is the datagram
     /// QP's.
     #[inline(never)]
@@ -287,7 +303,7 @@ impl State {
         }
         let Self { interface, received: traffic, complaints, .. } = self;
         let mut to = Delivery { interface, traffic, complaints, running: self.running, frames };
-        let mut awaited = false;
+        let (mut awaited, mut allowance) = (false, BATCH as u16);
         for completion in self.completions.iter().take(count) {
             let failed = completion.status != CompletionStatus::SUCCESS;
             if !failed && completion.qpn == qpn && completion.operation.is_receive() {
@@ -317,7 +333,7 @@ impl State {
             if !completion.operation.is_receive() {
                 if !failed {
                     awaited |= !self.sender.is_idle();
-                    self.sender.sent(completion.id, done);
+                    self.sender.sent(completion.id, &mut allowance, done);
                 }
             } else if let Some(connected) = &mut self.connected {
                 connected.arrived(completion, &mut to);
@@ -336,8 +352,10 @@ impl State {
     /// Handles what the CQ holds now, and indicates none of it.
     pub fn drain(&mut self, done: &mut Completed) {
         let depth = self.queues.as_ref().map_or(0, |queues| queues.cq.info().depth as usize);
+        self.sender.catch_up_fully(done);
         for _ in 0..depth.div_ceil(BATCH) {
             let Some(Polled { frames, .. }) = self.poll(false, done) else { return };
+            self.sender.catch_up_fully(done);
             self.take_back(frames);
         }
     }

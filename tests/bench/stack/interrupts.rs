@@ -1,9 +1,12 @@
-//! How often received packets interrupt, and how long the DPCs then take.
+//! How often packets interrupt, and how long the DPCs then take.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use ribs_tests::neighbourhood::Neighbourhood;
+use ribs_tests::{
+    count_instructions,
+    neighbourhood::{Layout, Neighbourhood},
+};
 
 use crate::report;
 
@@ -25,10 +28,19 @@ pub fn run() -> Result<()> {
         report(waits as f64 / packets as f64, "waits/packet");
 
         // Counting instructions is slow, so it is done for a few DPCs only.
-        let machine = &site.world[site.machine];
-        machine.images().iter().for_each(|image| machine.count_instructions(&image.name));
+        count_instructions(&site.world[site.machine]);
         site.receive(packets / 32, Duration::from_nanos(gap))?;
         report(site.statistics().longest_dpc.as_secs_f64() * 1e6, "us in the longest DPC");
     }
+    sends()
+}
+
+/// One chain that fills the ring four times.
+fn sends() -> Result<()> {
+    let mut site = Neighbourhood::new(1)?;
+    count_instructions(&site.world[site.machine]);
+    site.send(2048, Layout::Scattered)?;
+    let longest = site.statistics().longest_dpc.as_secs_f64() * 1e6;
+    report("interrupts", "sends", longest, "us in the longest DPC");
     Ok(())
 }

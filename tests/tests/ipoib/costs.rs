@@ -5,7 +5,10 @@ use std::time::Duration;
 use anyhow::Result;
 use ribs_sim::Options;
 use ribs_sim_kernel::Statistics;
-use ribs_tests::neighbourhood::{Layout, Neighbourhood};
+use ribs_tests::{
+    count_instructions,
+    neighbourhood::{Layout, Neighbourhood},
+};
 
 use crate::rig::*;
 
@@ -94,6 +97,31 @@ fn a_dpc_keeps_to_its_time_though_the_protocols_are_slow() -> Result<()> {
     site.receive(2000, SDR)?;
     assert!(longest(&site) < 100, "{} µs", longest(&site));
     site.world.unload()
+}
+
+#[test]
+fn a_dpc_keeps_to_its_time_at_the_end_of_a_long_chain() -> Result<()> {
+    let mut site = Neighbourhood::new(1)?;
+    let before = site.statistics();
+    count_instructions(&site.world[site.machine]);
+    // The ring takes 512, and is filled again from the DPC.
+    site.send(960, Layout::Split)?;
+    let used = site.statistics().since(&before);
+    assert!(used.longest_dpc < Duration::from_micros(100), "{:?}", used.longest_dpc);
+    assert_eq!(calls(&used, "NdisMSendNetBufferListsComplete"), 960 / 32);
+    site.world.unload()
+}
+
+#[test]
+fn a_dpc_keeps_to_its_time_when_it_refills_a_connections_queue() -> Result<()> {
+    let mut rig = Rig::acquainted(Options::default(), &["CmEnabled=1"])?;
+    let machine = rig.0.machines[ALPHA];
+    count_instructions(&rig.0.world[machine]);
+    // The queue takes 128.
+    rig.transfer(rig.packets(224, 65520))?;
+    let longest = rig.0.world[machine].statistics().longest_dpc;
+    assert!(longest < Duration::from_micros(100), "{longest:?}");
+    rig.world().unload()
 }
 
 #[test]

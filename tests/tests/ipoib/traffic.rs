@@ -92,6 +92,37 @@ fn sends_wait_in_order_for_their_path_up_to_a_limit() -> Result<()> {
 }
 
 #[test]
+fn chains_that_end_together_are_completed_and_counted_though_a_pause_comes() -> Result<()> {
+    on_several_machines(|options| {
+        for settings in [&[][..], &["CmEnabled=1"]] {
+            let mut rig = Rig::acquainted(options.clone(), settings)?;
+            let mut counted = rig.counter(ALPHA, "ifHCOutUcastPkts")?;
+            for pause_after in [None, Some(0), Some(5), Some(20), Some(100)] {
+                // Around the 32 packets that are retired at once.
+                let chains = [31, 2, 33, 1, 100, 32, 64].map(|count| rig.packets(count, 300));
+                let sent = chains.map(|chain| rig.adapter(ALPHA).send(chain)).concat();
+                if let Some(microseconds) = pause_after {
+                    rig.world().run_for(Duration::from_micros(microseconds))?;
+                    let pause = rig.adapter(ALPHA).pause();
+                    rig.world().finish(&pause)?;
+                    let restart = rig.adapter(ALPHA).restart();
+                    rig.world().finish(&restart)?;
+                }
+                let statuses = rig.statuses(&sent)?;
+                let successes = statuses.iter().filter(|&&it| it == NDIS_STATUS_SUCCESS).count();
+                assert!(pause_after.is_some() || successes == sent.len());
+                counted += successes as u64;
+                assert_eq!(rig.counter(ALPHA, "ifHCOutUcastPkts")?, counted);
+                // A connection that has ended is opened again after 1 s.
+                rig.world().run_for(Duration::from_secs(2))?;
+            }
+            rig.ping_and_unload()?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn frames_that_are_too_long_or_too_short_are_counted_as_errors() -> Result<()> {
     let mut rig = Rig::acquainted(Options::default(), &[])?;
     let (long, runt) = (rig.packets(1, MTU + 1).remove(0), rig.arp_request(ALPHA)[..20].to_vec());

@@ -27,9 +27,7 @@ fn our_dpcs_are_short_even_counting_instructions() -> Result<()> {
     let [alpha, _] = pair.bind();
     let receiver = pair.machines[1];
     let before = pair.world[receiver].statistics().longest_dpc;
-    for driver in DRIVERS {
-        pair.world[receiver].count_instructions(driver);
-    }
+    ribs_tests::count_instructions(&pair.world[receiver]);
     assert!(pair.world.ping(alpha, ADDRESSES[1], 16_000)?.is_some());
     let longest = pair.world[receiver].statistics().longest_dpc;
     assert!(before < longest && longest < Duration::from_micros(100), "{before:?}, {longest:?}");

@@ -80,6 +80,7 @@ pub struct Mapping {
     /// For the kernel's list, of `list_size` bytes, and then a transfer context.
     scratch: Vec<u128>,
     list_size: u32,
+    /// The direction of the last map.
     to_device: bool,
     may_pend: bool,
     adapter: DmaAdapter,
@@ -138,7 +139,7 @@ impl DmaAdapter {
             progress,
             scratch,
             list_size: size,
-            to_device: false,
+            to_device: true,
             may_pend: true,
             adapter: self.clone(),
             routines: Routines {
@@ -174,10 +175,11 @@ impl Mapping {
         // SAFETY: as the caller promises.
         unsafe {
             match Mdl::new(mdl) {
-                // A packet's case, in a copy of the code that needs few registers.
+                // A packet's case, in a copy of the code that needs few registers. Both flags
+                // together are tested in fewer instructions than the one that matters.
                 Some(first)
                     if direction == Direction::TO_DEVICE
-                        && self.may_pend
+                        && [self.to_device, self.may_pend] == [true; 2]
                         && offset < first.length() =>
                 {
                     self.build(first, offset, length, true)
