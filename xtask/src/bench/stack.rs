@@ -23,6 +23,7 @@ fn target([measure, case, unit]: Name<'_>) -> Option<Target> {
         (.., "instructions") if is_batch => AtMost(PACKET_INSTRUCTIONS),
         (.., "send doorbells") if is_batch => AtMost(1.0 / 32.0),
         (.., "allocations" | "register reads") | (_, "idle", "waits/packet") => AtMost(0.0),
+        (.., "bytes copied") if is_batch => AtMost(256.0),
         (_, "sdr" | "ddr", "packets/interrupt") => AtLeast(32.0),
         // What Microsoft asks of a DPC.
         (.., "us in the longest DPC") => AtMost(100.0),

@@ -53,13 +53,18 @@ pub fn run(figures: &mut Figures) -> Result<()> {
     host::cargo("build").args(["--release", "--package=ribs-sim"]).run()?;
     let default = fs::read_to_string(DEFAULT_CONGESTION).context(DEFAULT_CONGESTION)?;
     let default = default.trim();
-    compare(figures, default, Some(Target::AtLeast(0.4)))?;
+    compare(figures, default)?;
     // Most hosts use this. A relay is faster with it than with one that paces its packets.
-    if default == "cubic" { Ok(()) } else { compare(figures, "cubic", None) }
+    if default != "cubic" {
+        let judged = figures.missed.len();
+        compare(figures, "cubic")?;
+        figures.missed.drain(judged..).for_each(|miss| step("Missed", miss));
+    }
+    Ok(())
 }
 
 /// Measures every case with one of TCP's congestion controls.
-fn compare(figures: &mut Figures, congestion: &str, target: Option<Target>) -> Result<()> {
+fn compare(figures: &mut Figures, congestion: &str) -> Result<()> {
     let measure = &format!("iperf3_{congestion}");
     step("Measuring", measure);
     // The cases take turns, so that a change in the machine's load strikes all.
@@ -79,7 +84,7 @@ fn compare(figures: &mut Figures, congestion: &str, target: Option<Target>) -> R
         }
     }
     // The second relay shows how much of the ratio is owed to the simulation's threads.
-    let [plain, threaded, simulated] = medians;
+    let ([plain, threaded, simulated], target) = (medians, Some(Target::AtLeast(0.4)));
     for (case, relay, target) in [("ratio", plain, target), ("ratio_with_threads", threaded, None)]
     {
         figures.add([measure, case, "of the relay's MB/s"], simulated[0] / relay[0], target);
