@@ -210,6 +210,11 @@ impl Ring {
         !self.free.is_empty() && !self.awaiting_mapping
     }
 
+    /// The number of free slots.
+    pub fn room(&self) -> usize {
+        self.free.len()
+    }
+
     /// The last slot to enter a queue, unless it has been retired.
     #[inline]
     pub fn newest(&mut self, queue: u16) -> Option<&mut Slot> {

@@ -300,6 +300,12 @@ impl Sender {
         self.is_behind = !self.unretired.is_empty() || !self.ended.is_empty();
     }
 
+    /// Whether to fill the room that catching up has made. Each post interrupts, so it waits for two
+    /// batches of room, or for the last.
+    pub fn should_refill(&self) -> bool {
+        !self.is_behind || (!self.is_idle() && self.ring.room() >= 2 * BATCH)
+    }
+
     pub fn catch_up_fully(&mut self, done: &mut Completed) {
         while self.is_behind {
             self.catch_up(done);

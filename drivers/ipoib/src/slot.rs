@@ -51,7 +51,7 @@ impl Area {
     }
 }
 
-/// The packets that one doorbell announced.
+/// The packets that were posted together.
 #[derive(Clone, Copy)]
 pub struct Post {
     pub queue: u16,

@@ -285,9 +285,8 @@ impl State {
     #[cold]
     #[inline(never)]
     fn catch_up(&mut self, done: &mut Completed) {
-        let awaited = !self.sender.is_idle();
         self.sender.catch_up(done);
-        if awaited {
+        if self.sender.should_refill() {
             self.transmit(done);
         }
     }

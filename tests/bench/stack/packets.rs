@@ -39,6 +39,8 @@ pub fn run() -> Result<()> {
     for (measure, transfer) in OTHERS {
         row(&mut one, (measure, "batch=32,neighbours=1"), transfer, 32)?;
     }
+    // More than is retired at once.
+    row(&mut one, ("ipoib_send", "batch=64,neighbours=1"), TRANSFERS[0].1, 64)?;
     connected()
 }
 

@@ -108,7 +108,21 @@ fn a_dpc_keeps_to_its_time_at_the_end_of_a_long_chain() -> Result<()> {
     site.send(960, Layout::Split)?;
     let used = site.statistics().since(&before);
     assert!(used.longest_dpc < Duration::from_micros(100), "{:?}", used.longest_dpc);
-    assert_eq!(calls(&used, "NdisMSendNetBufferListsComplete"), 960 / 32);
+    // They are completed 32 at a time, but the first that waited for room is alone in its batch.
+    assert_eq!(calls(&used, "NdisMSendNetBufferListsComplete"), 960 / 32 + 1);
+    site.world.unload()
+}
+
+#[test]
+fn what_does_not_fit_the_ring_follows_in_chains_of_64() -> Result<()> {
+    let mut site = Neighbourhood::new(1)?;
+    let doorbells = |site: &Neighbourhood| site.card.probe.counters().send_doorbells;
+    for (rest, chains) in [(0, 0), (44, 1), (64, 1), (65, 2), (448, 7)] {
+        let rung = doorbells(&site);
+        site.send(512 + rest, Layout::Whole)?;
+        // A doorbell covers 255 of the 512 that fit.
+        assert_eq!(doorbells(&site) - rung, 3 + chains, "{rest}");
+    }
     site.world.unload()
 }
 
