@@ -8,6 +8,8 @@ use core::{mem, ptr};
 use ibbus::verbs::{AddressHandle, Datagram, Segment, SendFlags, SendQueue};
 use ribs_ipoib::Target;
 
+use crate::with_room;
+
 /// Its requests are kept from post to post, so that only what differs is written for each.
 pub struct Batch {
     requests: Vec<Datagram<'static>>,
@@ -23,9 +25,7 @@ pub struct Request<'a>(&'a mut Datagram<'static>);
 
 impl Batch {
     pub fn new(capacity: usize) -> ibbus::Result<Self> {
-        let (mut requests, mut addresses) = (Vec::new(), Vec::new());
-        requests.try_reserve_exact(capacity)?;
-        addresses.try_reserve_exact(capacity)?;
+        let (mut requests, addresses) = (with_room(capacity)?, with_room(capacity)?);
         let (segments, address) = ([].as_slice().into(), &AddressHandle { opaque: [0; _] });
         let flags = SendFlags::empty();
         let blank = Datagram { id: 0, segments, address, qpn: 0, qkey: 0, flags, immediate: 0 };

@@ -9,7 +9,10 @@ use ibbus::{
 };
 use ribs_ipoib::Connections;
 
-use crate::receive::{Delivery, Receiver};
+use crate::{
+    receive::{Delivery, Receiver},
+    with_room,
+};
 
 /// Requests that may wait for the adapter's thread.
 pub const BACKLOG: u16 = 32;
@@ -40,8 +43,7 @@ pub struct Connected {
 
 impl Connected {
     pub fn new(receiver: Receiver, places: usize) -> ibbus::Result<Self> {
-        let (mut wires, mut requests) = (Vec::new(), VecDeque::new());
-        wires.try_reserve_exact(places)?;
+        let (mut wires, mut requests) = (with_room(places)?, VecDeque::new());
         wires.resize_with(places, || None);
         requests.try_reserve_exact(BACKLOG.into())?;
         Ok(Self { receiver, shared: None, wires, requests, short: false })

@@ -22,6 +22,7 @@ use crate::{
     port::Port,
     ring::queue_of,
     settings::Sizes,
+    with_room,
 };
 
 const PATIENCE: Patience = Patience { timeout_ms: 1000, retries: 3 };
@@ -66,8 +67,7 @@ impl Connector {
         let found = port
             .with(|state, _| Ok((state.client()?.clone(), state.interface.connections.places())));
         let (client, places) = found.unwrap_or(Err(Status::LOST))?;
-        let mut connections = Vec::new();
-        connections.try_reserve_exact(places)?;
+        let mut connections = with_room(places)?;
         connections.resize_with(places, || None);
         let capacity = SrqCapacity { receives: sizes.connected_receives, segments: 1 };
         let shared = sizes.srq.then(|| base.pd.create_srq(passive, &capacity)).transpose()?;

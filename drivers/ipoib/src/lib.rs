@@ -25,4 +25,13 @@ mod slot;
 mod state;
 mod watchdog;
 
+use alloc::vec::Vec;
+
 ribs_wdm::driver!(name: "ipoib", tag: b"Ripo", entry: ribs_ndis::register::<miniport::Ipoib>);
+
+/// An empty list that takes `count` entries without allocating again.
+fn with_room<T>(count: usize) -> ibbus::Result<Vec<T>> {
+    let mut list = Vec::new();
+    list.try_reserve_exact(count)?;
+    Ok(list)
+}

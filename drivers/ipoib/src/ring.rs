@@ -19,6 +19,7 @@ use crate::{
     line::Line,
     settings::Sizes,
     slot::{Area, Cargo, ETHERNET, Failure, HEADER, Post, Slot},
+    with_room,
 };
 
 /// The number of the datagram QP's queue. A connection's is one more than its place.
@@ -120,12 +121,6 @@ pub struct Ring {
 
 // SAFETY: the requests, which hold the only pointers, are not read after the call that posts them.
 unsafe impl Send for Ring {}
-
-fn with_room<T>(count: usize) -> ibbus::Result<Vec<T>> {
-    let mut list = Vec::new();
-    list.try_reserve_exact(count)?;
-    Ok(list)
-}
 
 impl Queue {
     fn new(depth: u32, max_segments: u32) -> Self {

@@ -11,6 +11,7 @@ use crate::{
     ring::{DATAGRAMS, Progress, Ring, Step, place_of},
     slot::{Cargo, Failure, Post},
     state::{BATCH, Queues},
+    with_room,
 };
 
 /// The send whose frames are entering the ring.
@@ -41,18 +42,23 @@ pub struct Sender {
     unretired: Vec<u64>,
     /// Their sends, on the way to being completed a batch at a time.
     ended: Chain<Ended>,
-    /// Whether either of those has any.
+    /// Whether either of those has any. Every poll asks, and one flag is cheaper to test.
     is_behind: bool,
 }
 
 impl Sender {
     pub fn new(ring: Ring) -> ibbus::Result<Self> {
-        let (backlog, held, traffic) = (Chain::default(), Held::new()?, Traffic::default());
-        let (mut blocked, mut unretired, ended) = (Vec::new(), Vec::new(), Chain::default());
-        blocked.try_reserve_exact(ring.connection_queues().len())?;
-        unretired.try_reserve_exact(BATCH)?;
-        let (current, is_behind) = (None, false);
-        Ok(Self { backlog, held, blocked, traffic, current, ring, unretired, ended, is_behind })
+        Ok(Self {
+            backlog: Chain::default(),
+            held: Held::new()?,
+            blocked: with_room(ring.connection_queues().len())?,
+            traffic: Traffic::default(),
+            current: None,
+            ring,
+            unretired: with_room(BATCH)?,
+            ended: Chain::default(),
+            is_behind: false,
+        })
     }
 
     /// Fills the ring from the backlog, and posts it all at once. A connection that refuses its

@@ -19,6 +19,7 @@ use crate::{
     receive::{Delivery, Kind, Receiver},
     ring::{DATAGRAMS, place_of},
     send::Sender,
+    with_room,
 };
 
 /// Completions taken at once, and packets retired at once.
@@ -134,8 +135,7 @@ impl State {
     ) -> Result<Box<Self>> {
         let mut mail = Mailbox::default();
         mail.post().port_changed = true;
-        let mut completions = Vec::new();
-        completions.try_reserve_exact(BATCH).map_err(Status::from)?;
+        let mut completions = with_room(BATCH)?;
         completions.resize(BATCH, Completion::default());
         let (port, pkey) = (edge.port(), edge.pkey());
         boxed(Self {
