@@ -130,6 +130,10 @@ impl Neighbourhood {
         self.world[self.machine].statistics()
     }
 
+    pub fn send_doorbells(&self) -> u64 {
+        self.card.probe.counters().send_doorbells
+    }
+
     fn next_neighbour(&mut self) -> Station {
         self.turn = (self.turn + 1) % self.neighbours.len();
         self.neighbours[self.turn]

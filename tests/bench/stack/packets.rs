@@ -70,11 +70,11 @@ fn row(
     batch: usize,
 ) -> Result<()> {
     transfer(site, batch)?;
-    let doorbells = site.card.probe.counters().send_doorbells;
+    let doorbells = site.send_doorbells();
     let meter = Meter::start(&site.world[site.machine])?;
     (0..PACKETS / batch).try_for_each(|_| transfer(site, batch))?;
     let used = meter.stop(&site.world[site.machine], measure, case, PACKETS);
-    let doorbells = site.card.probe.counters().send_doorbells - doorbells;
+    let doorbells = site.send_doorbells() - doorbells;
     let each = |total: u64, unit: &str| report(measure, case, total as f64 / PACKETS as f64, unit);
     each(used.allocations, "allocations");
     each(used.register_reads, "register reads");

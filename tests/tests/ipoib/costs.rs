@@ -22,8 +22,7 @@ fn calls(used: &Statistics, routine: &str) -> u64 {
 #[test]
 fn steady_datagrams_need_no_allocation_read_or_copy_and_one_doorbell_a_chain() -> Result<()> {
     let mut site = Neighbourhood::new(5)?;
-    let doorbells = |site: &Neighbourhood| site.card.probe.counters().send_doorbells;
-    let (before, rung) = (site.statistics(), doorbells(&site));
+    let (before, rung) = (site.statistics(), site.send_doorbells());
     // More than a lap of each ring.
     for layout in [Layout::Whole, Layout::Split, Layout::Stream].into_iter().cycle().take(20) {
         site.send(32, layout)?;
@@ -31,7 +30,7 @@ fn steady_datagrams_need_no_allocation_read_or_copy_and_one_doorbell_a_chain() -
     }
     let used = site.statistics().since(&before);
     assert_eq!((used.allocations, used.register_reads, used.bytes_copied), (0, 0, 0));
-    assert_eq!((doorbells(&site) - rung, used.interrupts), (20, 40));
+    assert_eq!((site.send_doorbells() - rung, used.interrupts), (20, 40));
     for (routine, expected) in [
         ("BuildScatterGatherList", 640),
         ("PutScatterGatherList", 640),
@@ -116,12 +115,11 @@ fn a_dpc_keeps_to_its_time_at_the_end_of_a_long_chain() -> Result<()> {
 #[test]
 fn what_does_not_fit_the_ring_follows_in_chains_of_64() -> Result<()> {
     let mut site = Neighbourhood::new(1)?;
-    let doorbells = |site: &Neighbourhood| site.card.probe.counters().send_doorbells;
     for (rest, chains) in [(0, 0), (44, 1), (64, 1), (65, 2), (448, 7)] {
-        let rung = doorbells(&site);
+        let rung = site.send_doorbells();
         site.send(512 + rest, Layout::Whole)?;
         // A doorbell covers 255 of the 512 that fit.
-        assert_eq!(doorbells(&site) - rung, 3 + chains, "{rest}");
+        assert_eq!(site.send_doorbells() - rung, 3 + chains, "{rest}");
     }
     site.world.unload()
 }

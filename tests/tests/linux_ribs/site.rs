@@ -190,6 +190,11 @@ impl Site {
         Host { node: self.nodes[index], machine, adapter, stack, subnet, addresses }
     }
 
+    /// Lets both sides run, in real time.
+    pub fn pause(&mut self, time: Duration) {
+        self.live.run_until(time, |_| false).unwrap();
+    }
+
     #[track_caller]
     pub fn wait_for<T>(&mut self, what: &str, mut probe: impl FnMut(&mut World) -> Option<T>) -> T {
         let mut value = None;
@@ -318,8 +323,7 @@ impl Site {
     /// for a datagram, as it does when it learns a path's MTU.
     pub fn unload(&mut self) {
         // Linux leaks its CQ if it is unloaded while a send on a dead connection has yet to fail.
-        let settled = self.world().clock.now() + LINUX_ACK_TIMEOUT;
-        self.wait_for("Linux's sends to end", |it| (it.clock.now() >= settled).then_some(()));
+        self.pause(LINUX_ACK_TIMEOUT);
         let warnings = self.run(linux::UNLOAD);
         assert!(warnings.lines().all(|line| line.contains("too long to send")), "{warnings}");
         self.live.guests.clear();

@@ -128,10 +128,6 @@ fn await_devices(site: &mut Site, machine: MachineId, count: usize) {
     });
 }
 
-fn pause(site: &mut Site, seconds: u64) {
-    site.live.run_until(Duration::from_secs(seconds), |_| false).unwrap();
-}
-
 fn hca(site: &mut Site, machine: MachineId) -> String {
     site.world()[machine].devices().0.swap_remove(0).instance_path
 }
@@ -232,7 +228,7 @@ fn await_ready_on(site: &mut Site, machine: MachineId, disk: Address) {
         let reply = execute_on(site, machine, disk, block_command(0, Payload::In(512)));
         match reply.srb_status {
             _ if reply.is_success() => return,
-            SRB_STATUS_SELECTION_TIMEOUT => pause(site, 1),
+            SRB_STATUS_SELECTION_TIMEOUT => site.pause(Duration::from_secs(1)),
             _ => assert_eq!(reply.sense.get(2), Some(&UNIT_ATTENTION), "{reply:?}"),
         }
     }

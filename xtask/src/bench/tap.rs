@@ -84,7 +84,8 @@ fn compare(figures: &mut Figures, congestion: &str) -> Result<()> {
         }
     }
     // The second relay shows how much of the ratio is owed to the simulation's threads.
-    let ([plain, threaded, simulated], target) = (medians, Some(Target::AtLeast(0.4)));
+    let [plain, threaded, simulated] = medians;
+    let target = Some(Target::AtLeast(0.4));
     for (case, relay, target) in [("ratio", plain, target), ("ratio_with_threads", threaded, None)]
     {
         figures.add([measure, case, "of the relay's MB/s"], simulated[0] / relay[0], target);
